@@ -1,0 +1,22 @@
+// The device abstraction. Kernels include this, and never test a vendor's macro.
+//
+// A back end defines, in narrowcast::device:
+//   NC_DEVICE, NC_KERNEL, NC_ROOMY_KERNEL, NC_SHARED, NC_TABLE, NC_UNROLL, NC_NO_UNROLL
+//   isa, thread_index, block_index, block_size, kernel_handle
+//   barrier, Shared, shuffle_xor, wave_max, atomic_add     every thread of the block or wave must take part
+//   load, store                                            at the type's alignment
+//   compute_now                                            a scheduling hint
+//   wait_for_inputs                                        before a kernel's first access to global memory
+//   divide, reciprocal, clamp, max_magnitudes, widen_fp16, narrow_pair
+// and, with NC_HAS_PTX or NC_HAS_AMDGCN, that vendor's conversion instructions.
+#pragma once
+
+#if defined(NC_DEVICE_BACKEND_HEADER)
+#include NC_DEVICE_BACKEND_HEADER
+#elif defined(__HIP__)
+#include "narrowcast/device/hip.hpp"
+#elif defined(__CUDACC__)
+#include "narrowcast/device/cuda.hpp"
+#else
+#error "narrowcast's device headers need a CUDA or HIP compiler; host code includes narrowcast/narrowcast.hpp"
+#endif

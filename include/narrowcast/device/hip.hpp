@@ -1,0 +1,164 @@
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/hardware.hpp"
+#include "narrowcast/device/isa.hpp"
+#include "narrowcast/formats/bits.hpp"
+#include "narrowcast/formats/minifloat.hpp"
+#include "narrowcast/tensor.hpp"
+
+#define NC_HAS_AMDGCN 1
+
+// Targets are named one by one: the same builtin means different formats on different chips, so an unknown
+// chip must take the software path.
+#if defined(__gfx942__)
+#define NC_AMD_FNUZ 1
+#else
+#define NC_AMD_FNUZ 0
+#endif
+#if defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
+#define NC_AMD_OCP 1
+#else
+#define NC_AMD_OCP 0
+#endif
+#if defined(__gfx950__)
+#define NC_AMD_FP4 1
+#else
+#define NC_AMD_FP4 0
+#endif
+
+// warpSize is not a constant in ROCm 7.
+#if defined(__GFX9__)
+#define NC_AMD_WAVE 64
+#else
+#define NC_AMD_WAVE 32
+#endif
+
+namespace narrowcast::device {
+
+NC_DEVICE constexpr Isa isa() {
+  return {.wave_size = NC_AMD_WAVE,
+          .amd_fnuz = NC_AMD_FNUZ != 0,
+          .amd_ocp = NC_AMD_OCP != 0,
+          .amd_fp4 = NC_AMD_FP4 != 0};
+}
+
+NC_DEVICE uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask) {
+  return __shfl_xor(value, static_cast<int>(lane_mask), NC_AMD_WAVE);
+}
+
+NC_DEVICE uint32_t wave_max(uint32_t value) {
+  NC_UNROLL
+  for (uint32_t mask = 1; mask < NC_AMD_WAVE; mask *= 2)
+    value = formats::larger(value, shuffle_xor(value, mask));
+  return value;
+}
+
+// HIP has no dependent launch: a kernel starts when its predecessor is complete.
+NC_DEVICE void wait_for_inputs() {}
+
+template <class T>
+NC_DEVICE void compute_now(T& /*value*/) {}
+
+// Correctly rounded unless the build asks for fast math, which ours never does.
+NC_DEVICE float divide(float a, float b) { return a / b; }
+NC_DEVICE float reciprocal(float value) { return 1.0F / value; }
+NC_DEVICE float clamp(float value, float low, float high) {
+  return __builtin_amdgcn_fmed3f(value, low, high);
+}
+
+template <class T>
+using Vector2 = T __attribute__((ext_vector_type(2)));
+
+// Puts a value in a vector register, and hides where it came from.
+template <class T>
+NC_DEVICE T in_vgpr(T value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
+template <DType>
+NC_DEVICE uint32_t max_magnitudes(uint32_t a, uint32_t b) {
+  const auto halves = [](uint32_t word) { return __builtin_bit_cast(Vector2<uint16_t>, word & 0x7FFF7FFFU); };
+  return __builtin_bit_cast(uint32_t, __builtin_elementwise_max(halves(a), halves(b)));
+}
+
+NC_DEVICE FloatPair widen_fp16(uint32_t pair) {
+  const auto halves = __builtin_bit_cast(Vector2<_Float16>, pair);
+  return {static_cast<float>(halves[0]), static_cast<float>(halves[1])};
+}
+
+template <DType T>
+NC_DEVICE uint32_t narrow_pair(float low, float high) {
+  if constexpr (T == DType::bf16) {
+    constexpr formats::Minifloat kBf16 = formats::Minifloat::bf16();
+    return kBf16.encode(low, false) | kBf16.encode(high, false) << 16;
+  } else {
+    // Keeps a preceding multiplication from fusing with the conversion, which could skip a rounding.
+    return __builtin_bit_cast(uint32_t, Vector2<_Float16>{static_cast<_Float16>(in_vgpr(low)),
+                                                          static_cast<_Float16>(in_vgpr(high))});
+  }
+}
+
+// `Part` picks the half or byte of the word that is written or read. Call only what isa() promises.
+namespace amdgcn {
+
+#if NC_AMD_FNUZ || NC_AMD_OCP
+#define NC_FP8_BUILTIN(call, otherwise) call
+#else
+#define NC_FP8_BUILTIN(call, otherwise) (__builtin_trap(), otherwise)
+#endif
+#if NC_AMD_FP4
+#define NC_FP4_BUILTIN(call, otherwise) call
+#else
+#define NC_FP4_BUILTIN(call, otherwise) (__builtin_trap(), otherwise)
+#endif
+
+// Two rules of the CDNA manuals that the compiler does not enforce: these instructions take only vector
+// registers, and two that write parts of one register need another instruction between them.
+NC_DEVICE uint32_t then_nop(uint32_t word) {
+#if defined(__GFX9__)
+  asm("s_nop 0" : "+v"(word));
+#endif
+  return word;
+}
+
+template <int Part>
+NC_DEVICE uint32_t cvt_pk_fp8_f32([[maybe_unused]] float low, [[maybe_unused]] float high, uint32_t word) {
+  return then_nop(NC_FP8_BUILTIN(
+      __builtin_amdgcn_cvt_pk_fp8_f32(in_vgpr(low), in_vgpr(high), static_cast<int>(word), Part == 1), word));
+}
+
+template <int Part>
+NC_DEVICE uint32_t cvt_pk_bf8_f32([[maybe_unused]] float low, [[maybe_unused]] float high, uint32_t word) {
+  return then_nop(NC_FP8_BUILTIN(
+      __builtin_amdgcn_cvt_pk_bf8_f32(in_vgpr(low), in_vgpr(high), static_cast<int>(word), Part == 1), word));
+}
+
+template <int Part>
+NC_DEVICE FloatPair cvt_pk_f32_fp8([[maybe_unused]] uint32_t word) {
+  const Vector2<float> pair = NC_FP8_BUILTIN(
+      __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(in_vgpr(word)), Part == 1), Vector2<float>{});
+  return {pair[0], pair[1]};
+}
+
+// The FP4 instructions also scale. Here the scale is always 1.
+template <int Part>
+NC_DEVICE uint32_t cvt_pk_fp4_f32([[maybe_unused]] float low, [[maybe_unused]] float high, uint32_t word) {
+  return then_nop(NC_FP4_BUILTIN(
+      __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(word, in_vgpr(low), in_vgpr(high), 1.0F, Part), word));
+}
+
+template <int Part>
+NC_DEVICE FloatPair cvt_pk_f32_fp4([[maybe_unused]] uint32_t word) {
+  const Vector2<float> pair =
+      NC_FP4_BUILTIN(__builtin_amdgcn_cvt_scalef32_pk_f32_fp4(in_vgpr(word), 1.0F, Part), Vector2<float>{});
+  return {pair[0], pair[1]};
+}
+
+#undef NC_FP8_BUILTIN
+#undef NC_FP4_BUILTIN
+
+}  // namespace amdgcn
+}  // namespace narrowcast::device

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+namespace narrowcast::device {
+
+// What a target offers. On a GPU this is a constant, so that tests of it cost nothing.
+struct Isa {
+  uint32_t wave_size = 32;
+  bool wave_reduce = false;  // wave_max is one instruction
+  bool ptx = false;          // packing to int8
+  bool ptx_fp8 = false;      // sm_89 and up
+  bool ptx_fp4 = false;      // the architecture-specific Blackwell targets
+  bool amd_fnuz = false;     // gfx942, whose FP8 instructions mean the fnuz formats
+  bool amd_ocp = false;      // gfx950 and gfx12, where the same instructions mean e4m3 and e5m2
+  bool amd_fp4 = false;      // gfx950
+};
+
+inline constexpr uint32_t kMaxThreads = 1024;
+inline constexpr uint32_t kMaxWaves = kMaxThreads / 32;
+
+// Registers that move to or from memory in as few accesses as their size allows.
+template <int N>
+struct alignas(N < 4 ? 4 * N : 16) Words {
+  uint32_t word[N];
+};
+
+struct FloatPair {
+  float low;
+  float high;
+};
+
+}  // namespace narrowcast::device

@@ -1,0 +1,42 @@
+// Maxima across threads. Every thread of the wave or block must call, and every one gets the result.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/device.hpp"
+#include "narrowcast/formats/bits.hpp"
+
+namespace narrowcast::device {
+
+NC_DEVICE uint32_t lane_index() { return thread_index() % isa().wave_size; }
+
+// Over each run of `lanes` neighbours: a power of two, up to the wave's size.
+NC_DEVICE uint32_t lanes_max(uint32_t value, uint32_t lanes) {
+  if (lanes == isa().wave_size) return wave_max(value);
+  if (isa().wave_reduce && lanes == isa().wave_size / 2) {
+    // Two reductions that overlap are quicker than a chain of four shuffles.
+    const bool lower = lane_index() < lanes;
+    const uint32_t lower_max = wave_max(lower ? value : 0);
+    const uint32_t upper_max = wave_max(lower ? 0 : value);
+    return lower ? lower_max : upper_max;
+  }
+  NC_UNROLL
+  for (uint32_t mask = 1; mask < isa().wave_size / 2; mask *= 2) {
+    if (mask < lanes) value = formats::larger(value, shuffle_xor(value, mask));
+  }
+  return value;
+}
+
+using WaveMaxima = Shared<uint32_t, kMaxWaves>;
+
+// The block is whole waves. `maxima` cannot be used again before another barrier.
+NC_DEVICE uint32_t block_max(uint32_t value, WaveMaxima& maxima) {
+  const uint32_t last_wave = block_size() / isa().wave_size - 1;
+  const uint32_t lane = lane_index();
+  value = wave_max(value);
+  if (lane == 0) maxima.store(thread_index() / isa().wave_size, value);
+  barrier();
+  return wave_max(maxima.load(formats::smaller(lane, last_wave)));
+}
+
+}  // namespace narrowcast::device

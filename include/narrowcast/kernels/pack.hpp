@@ -1,0 +1,157 @@
+// The load stage: a run of one row's values in a thread's registers. Outside the bounds they are zero.
+// A pack type has `load`, `extent` and `chunk`; the later stages know nothing else about the input.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "narrowcast/device/decode.hpp"
+#include "narrowcast/device/device.hpp"
+#include "narrowcast/device/memory.hpp"
+#include "narrowcast/formats/operands.hpp"
+#include "narrowcast/kernels/extent.hpp"
+#include "narrowcast/kernels/position.hpp"
+
+namespace narrowcast::kernels {
+
+// Values are divided and encoded eight at a time.
+inline constexpr int kChunk = 8;
+
+struct Chunk {
+  float value[kChunk];
+};
+
+// Aligned 16-bit values, kept as they came: half the registers, and two maxima an instruction.
+template <DType T, int Width>
+struct NarrowPack {
+  device::Words<Width / 2> words;
+
+  NC_DEVICE static NarrowPack load(const formats::Source& /*x*/, const Slot& slot) {
+    NarrowPack pack{};
+    if (slot.count != 0) pack.words = device::load<device::Words<Width / 2>>(slot.values);
+    return pack;
+  }
+
+  NC_DEVICE Extent extent(bool /*two_sided*/) const {
+    uint32_t pair = 0;
+    NC_UNROLL
+    for (int i = 0; i < Width / 2; i += 2) {
+      const uint32_t next = device::max_magnitudes<T>(words.word[i], words.word[i + 1]);
+      pair = i == 0 ? next : device::max_magnitudes<T>(pair, next);
+    }
+    pair = device::max_magnitudes<T>(pair, pair << 16 | pair >> 16);
+    return {formats::bits_of(device::widen_pair(T, pair & 0x7FFF7FFFU).high)};
+  }
+
+  NC_DEVICE Chunk chunk(int index) const {
+    Chunk result;
+    NC_UNROLL
+    for (int i = 0; i < kChunk; i += 2) {
+      const device::FloatPair pair = device::widen_pair(T, words.word[(index * kChunk + i) / 2]);
+      result.value[i] = pair.low;
+      result.value[i + 1] = pair.high;
+    }
+    return result;
+  }
+};
+
+// The first `count` of eight fp32, fp16 or bf16 values, at any element's address.
+NC_DEVICE Chunk load_chunk(const std::byte* address, DType dtype, uint32_t count) {
+  const bool whole = count == kChunk && device::is_aligned(address, 16);
+  if (dtype == DType::fp32) {
+    device::Words<kChunk> words{};
+    if (whole) {
+      words = device::load<device::Words<kChunk>>(address);
+    } else {
+      NC_UNROLL
+      for (uint32_t i = 0; i < kChunk; ++i) {
+        if (i < count) words.word[i] = device::load<uint32_t>(address + size_t{4} * i);
+      }
+    }
+    Chunk chunk;
+    NC_UNROLL
+    for (int i = 0; i < kChunk; ++i) chunk.value[i] = formats::float_of(words.word[i]);
+    return chunk;
+  }
+  device::Words<kChunk / 2> words{};
+  if (whole) {
+    words = device::load<device::Words<kChunk / 2>>(address);
+  } else {
+    NC_UNROLL
+    for (uint32_t i = 0; i < kChunk; ++i) {
+      if (i < count)
+        words.word[i / 2] |= uint32_t{device::load<uint16_t>(address + size_t{2} * i)} << (i % 2 * 16);
+    }
+  }
+  if (dtype == DType::fp16) return NarrowPack<DType::fp16, kChunk>{words}.chunk(0);
+  return NarrowPack<DType::bf16, kChunk>{words}.chunk(0);
+}
+
+NC_DEVICE Chunk load_fp8_chunk(const formats::Source& x, const std::byte* address, uint32_t count) {
+  const uint64_t codes = device::load_bytes(address, kChunk, count);
+  Chunk chunk;
+  if (x.dtype == DType::e4m3) {
+    device::decode<Format::e4m3>(codes, chunk.value);
+  } else if (x.dtype == DType::e4m3fnuz) {
+    device::decode<Format::e4m3fnuz>(codes, chunk.value);
+  } else {
+    device::decode<Format::e5m2>(codes, chunk.value);
+  }
+  const float scale = device::load_float(x.scale, 0);
+  const float global_scale = device::load_global_scale(x.global_scale);
+  NC_UNROLL
+  for (uint32_t i = 0; i < kChunk; ++i) {
+    chunk.value[i] = i < count ? formats::dequantized(chunk.value[i], scale, global_scale, DType::fp32) : 0;
+  }
+  return chunk;
+}
+
+// Any input type, alignment and row end, times the channel scale.
+struct GeneralPack {
+  Chunk values;
+
+  NC_DEVICE static GeneralPack load(const formats::Source& x, const Slot& slot) {
+    if (slot.count == 0) return {};
+    Chunk chunk =
+        x.scale ? load_fp8_chunk(x, slot.values, slot.count) : load_chunk(slot.values, x.dtype, slot.count);
+    if (x.channel_scale) {
+      const Chunk factors = load_chunk(x.channel_scale.at(slot.column), x.channel_scale.dtype, slot.count);
+      NC_UNROLL
+      for (int i = 0; i < kChunk; ++i) chunk.value[i] *= factors.value[i];
+    }
+    return {chunk};
+  }
+
+  NC_DEVICE Extent extent(bool two_sided) const {
+    Extent result;
+    NC_UNROLL
+    for (const float value : values.value) {
+      const uint32_t magnitude = formats::magnitude_bits(value);
+      result.include(two_sided && value < 0 ? Extent{0, magnitude} : Extent{magnitude, 0});
+    }
+    return result;
+  }
+
+  NC_DEVICE Chunk chunk(int /*index*/) const { return values; }
+};
+
+template <class R>
+using PackOf = std::conditional_t<R::kGeneral, GeneralPack, NarrowPack<R::kDType, R::kWidth>>;
+
+// Issues every load before any is used.
+template <class R>
+NC_DEVICE void load_packs(const formats::Source& x, const Slot (&slots)[R::kPacks],
+                          PackOf<R> (&packs)[R::kPacks]) {
+  NC_UNROLL
+  for (int i = 0; i < R::kPacks; ++i) packs[i] = PackOf<R>::load(x, slots[i]);
+}
+
+template <class Pack, int N>
+NC_DEVICE Extent extent_of(const Pack (&packs)[N], bool two_sided) {
+  Extent extent;
+  NC_UNROLL
+  for (const Pack& pack : packs) extent.include(pack.extent(two_sided));
+  return extent;
+}
+
+}  // namespace narrowcast::kernels

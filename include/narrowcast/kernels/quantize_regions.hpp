@@ -1,0 +1,111 @@
+// Dynamic scales for blocks that take a whole block of threads: long rows, and tiles.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/device.hpp"
+#include "narrowcast/formats/scale_grid.hpp"
+#include "narrowcast/kernels/arguments.hpp"
+#include "narrowcast/kernels/encoder.hpp"
+#include "narrowcast/kernels/pack.hpp"
+#include "narrowcast/kernels/position.hpp"
+#include "narrowcast/kernels/scale.hpp"
+
+namespace narrowcast::kernels {
+
+// A region is the elements of one scale. `element(i)` is its i-th, and lies past `end` if there is none.
+struct RowRegion {
+  Cell scale;
+  Bounds end;
+
+  NC_DEVICE RowRegion(const QuantizeArgs& args, uint64_t row)
+      : scale{static_cast<uint32_t>(row), 0}, end{args.x.rows, args.x.columns} {}
+
+  NC_DEVICE uint32_t size() const { return end.columns; }
+  NC_DEVICE Cell element(uint32_t index) const { return {scale.row, index}; }
+};
+
+struct TileRegion {
+  Cell scale;
+  Bounds end;
+  uint32_t first_row;
+
+  NC_DEVICE TileRegion(const QuantizeArgs& args, uint64_t tile) {
+    const auto [row, column] = args.slots_per_row.divide(tile);
+    const auto rows = args.blocks.rows_of_tile(row);
+    scale = {row, column};
+    end = {rows.end, args.x.columns};
+    first_row = rows.begin;
+  }
+
+  NC_DEVICE static uint32_t size() { return formats::kTileSize * formats::kTileSize; }
+
+  NC_DEVICE Cell element(uint32_t index) const {
+    return {first_row + index / formats::kTileSize,
+            scale.column * formats::kTileSize + index % formats::kTileSize};
+  }
+};
+
+// Each thread keeps its first packs in registers. Whatever does not fit is read a second time, from cache.
+//
+// Encoding costs several times what measuring does, and a few long rows would leave most of the GPU idle. So
+// with slices a region has a block for each pack: all measure the whole, and each encodes another pack.
+template <class R, class Region, Family F>
+NC_DEVICE void quantize_region(const QuantizeArgs& args) {
+  constexpr uint32_t kSlices = F == Family::row_slices ? R::kPacks : 1;
+  constexpr bool kRereads = R::as(F).rereads();
+  const Region region(args, block_number(args.grid) / kSlices);
+  const auto slice = static_cast<uint32_t>(block_number(args.grid) % kSlices);
+  const uint32_t first = device::thread_index() * R::kWidth;
+  const uint32_t step = device::block_size() * R::kWidth;
+  const uint32_t rest = first + R::kPacks * step;
+  Cell cells[R::kPacks];
+  NC_UNROLL
+  for (uint32_t i = 0; i < R::kPacks; ++i) cells[i] = region.element(first + (i + slice) % R::kPacks * step);
+  const Bounds bounds{formats::smaller(live_bounds(args.x).rows, region.end.rows), region.end.columns};
+  Slot slots[R::kPacks];
+  prepare_slots<R>(args, cells, bounds, slots);
+  const ScaleWriter writer(args, region.scale, first + slice == 0 && cells[0].row < bounds.rows);
+
+  device::wait_for_inputs();
+  PackOf<R> packs[R::kPacks];
+  load_packs<R>(args.x, slots, packs);
+  const float global_scale = device::load_global_scale(args.given_global_scale);
+
+  const bool two_sided = args.rule.zero_point;
+  Extent extent = extent_of(packs, two_sided);
+  NC_NO_UNROLL
+  for (uint32_t i = rest; kRereads && i < region.size(); i += step) {
+    extent.include(PackOf<R>::load(args.x, slot_at<R>(args, region.element(i), bounds)).extent(two_sided));
+  }
+  extent = extent.across_block(two_sided);
+
+  const BlockScale scale = dynamic_scale<R>(args, extent, global_scale);
+  writer.store(scale);
+  const Encoder<R> encoder(args, scale, extent);
+  encoder.template store<R::kPacks / kSlices>(packs, slots);
+  NC_NO_UNROLL
+  for (uint32_t i = rest; kRereads && i < region.size(); i += step) {
+    const Slot slot = slot_at<R>(args, region.element(i), bounds);
+    const auto pack = PackOf<R>::load(args.x, slot);
+    encoder.template store<1>(&pack, &slot);
+  }
+  store_margins(args, global_scale);
+}
+
+template <class R>
+NC_ROOMY_KERNEL void quantize_rows(const QuantizeArgs arguments) {
+  quantize_region<R, RowRegion, Family::rows>(R::pin(arguments));
+}
+
+template <class R>
+NC_ROOMY_KERNEL void quantize_row_slices(const QuantizeArgs arguments) {
+  quantize_region<R, RowRegion, Family::row_slices>(R::pin(arguments));
+}
+
+template <class R>
+NC_ROOMY_KERNEL void quantize_tiles(const QuantizeArgs arguments) {
+  quantize_region<R, TileRegion, Family::tiles>(R::pin(arguments));
+}
+
+}  // namespace narrowcast::kernels

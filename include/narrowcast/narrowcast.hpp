@@ -1,0 +1,9 @@
+// The whole public API. It needs no GPU or torch header.
+#pragma once
+
+#include "narrowcast/context.hpp"
+#include "narrowcast/operations.hpp"
+#include "narrowcast/quantized.hpp"
+#include "narrowcast/scheme.hpp"
+#include "narrowcast/status.hpp"
+#include "narrowcast/tensor.hpp"

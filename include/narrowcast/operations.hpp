@@ -1,0 +1,63 @@
+// The operations. None allocates or synchronises: on a GPU each is queued on the context's stream.
+// Tensors of values and of codes need `has_rows()`, with any row stride and any element's alignment.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "narrowcast/context.hpp"
+#include "narrowcast/quantized.hpp"
+#include "narrowcast/scheme.hpp"
+#include "narrowcast/status.hpp"
+#include "narrowcast/tensor.hpp"
+
+namespace narrowcast {
+
+struct QuantizeOptions {
+  // Static values, laid out as their namesakes in the output. Each is copied there, or may be that very view.
+  TensorView scale{};
+  TensorView zero_point{};
+  TensorView global_scale{};
+  std::optional<float> scale_value{};  // a static per-tensor fp32 scale, passed by value
+
+  TensorView amax{};           // replaces the measured amax: one float, or one for each token
+  TensorView channel_scale{};  // [K] floats that multiply x first
+  TensorView num_rows{};       // one int32; later rows are neither read nor written
+};
+
+// Enough for any options, on any device. The CPU needs none.
+size_t quantize_workspace_size(const TensorView& x, const Scheme& scheme);
+size_t amax_workspace_size(const TensorView& x, Block block);
+
+// x is fp32, fp16 or bf16.
+Status quantize(const Context& context, const TensorView& x, const QuantizedView& q,
+                const QuantizeOptions& options = {});
+
+// x is FP8 with one scale, and stands for its fp32 values.
+Status quantize(const Context& context, const QuantizedView& x, const QuantizedView& q,
+                const QuantizeOptions& options = {});
+
+// out is fp32, fp16 or bf16.
+Status dequantize(const Context& context, const QuantizedView& q, const TensorView& out);
+
+// The largest magnitude in each block. `out` is fp32, shaped as that block's row-major scales.
+Status amax(const Context& context, const TensorView& x, Block block, const TensorView& out);
+
+struct CastOptions {
+  bool saturate = true;  // if not, overflow gives infinity, or NaN where the format has no infinity
+};
+
+// Encodes x with no scale. `out` is shaped as the `data` of a quantized tensor.
+Status cast(const Context& context, const TensorView& x, Format format, const TensorView& out,
+            const CastOptions& options = {});
+
+// Copies the scales, and any zero points or offsets, into another layout. Codes and global scales do not
+// depend on the layout, so those of `to` are not touched.
+Status with_layout(const Context& context, const QuantizedView& from, const QuantizedView& to);
+
+// Rewrites e4m3 as e4m3fnuz with doubled scales, which means the same values.
+// The scheme of `to` is `fnuz_scheme(from.scheme)`.
+Status to_fnuz(const Context& context, const QuantizedView& from, const QuantizedView& to);
+Scheme fnuz_scheme(const Scheme& scheme);
+
+}  // namespace narrowcast

@@ -1,0 +1,89 @@
+// The table of compiled kernels. Whatever no tuned entry covers runs on its family's general kernel.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <initializer_list>
+
+#include "narrowcast/kernels/arguments.hpp"
+
+namespace narrowcast::plan {
+
+using kernels::Family;
+using kernels::Instance;
+
+// In the order of Family.
+template <class Add>
+constexpr void for_each_instance(Add add) {
+  struct Types {
+    Format format;
+    ScaleFormat scale_format = ScaleFormat::fp32;
+    int group = 0;
+
+    constexpr Types in_groups_of(int size) const { return {format, scale_format, size}; }
+  };
+  struct Work {
+    int width;
+    int packs;
+    bool flat = false;
+  };
+  constexpr bool kFlat = true;
+  constexpr Types fp8{Format::e4m3};
+  constexpr Types fnuz{Format::e4m3fnuz};
+  constexpr Types int8{Format::int8};
+  constexpr Types int4{Format::int4};
+  constexpr Types hif8{Format::hif8};
+  constexpr Types nvfp4{Format::e2m1, ScaleFormat::e4m3};
+  constexpr Types mxfp4{Format::e2m1, ScaleFormat::e8m0};
+  constexpr Types mxfp8{Format::e4m3, ScaleFormat::e8m0};
+
+  const auto tuned = [&add](Family family, std::initializer_list<Types> types,
+                            std::initializer_list<Work> work,
+                            std::initializer_list<DType> dtypes = {DType::bf16, DType::fp16}) {
+    for (const DType dtype : dtypes) {
+      for (const auto& [format, scale_format, group] : types) {
+        for (const auto& [width, packs, flat] : work)
+          add(Instance{family, width, packs, dtype, format, scale_format, group, flat});
+      }
+    }
+  };
+  const auto general = [&add](Family family, int width = 8) { add(Instance{family, width, 1}); };
+
+  general(Family::groups);
+  tuned(Family::groups,
+        {fp8.in_groups_of(128), fnuz.in_groups_of(128), int8.in_groups_of(128), mxfp8.in_groups_of(32)},
+        {{8, 1}, {8, 1, kFlat}});
+  tuned(Family::groups, {int4.in_groups_of(128), nvfp4.in_groups_of(16), mxfp4.in_groups_of(32)},
+        {{8, 1}, {16, 1}, {8, 1, kFlat}, {16, 1, kFlat}});
+  tuned(Family::groups, {fp8, fnuz, int8, hif8}, {{8, 1}, {16, 1}});
+  general(Family::rows);
+  tuned(Family::rows, {fp8, fnuz, int8, hif8}, {{8, 1}, {8, 2}, {8, 4}, {16, 1}});
+  tuned(Family::row_slices, {fp8, fnuz, int8}, {{8, 2}, {8, 4}, {8, 8}});
+  general(Family::tiles);
+  tuned(Family::tiles, {fp8, fnuz}, {{16, 2}});
+  general(Family::given_scale);
+  tuned(Family::given_scale, {fp8, fnuz, int8}, {{8, 1}, {8, 1, kFlat}});
+  general(Family::given_amax);
+  tuned(Family::given_amax, {fp8, fnuz, int8}, {{8, 1}, {8, 1, kFlat}, {16, 1}});
+  general(Family::partials);
+  tuned(Family::partials, {fp8}, {{8, 1}, {8, 2}, {8, 4}});  // of these types, only the values' matters
+  general(Family::dequantize);
+  tuned(Family::dequantize, {fp8, int8, int4, hif8, nvfp4, mxfp4, mxfp8}, {{8, 1}, {8, 2}});
+  tuned(Family::dequantize, {fp8, int8, int4, hif8, nvfp4, mxfp4, mxfp8}, {{4, 1}, {4, 2}}, {DType::fp32});
+  general(Family::copy_scales, 1);
+  general(Family::fnuz_codes);
+}
+
+inline constexpr auto kInstances = [] {
+  constexpr size_t kCount = [] {
+    size_t count = 0;
+    for_each_instance([&count](Instance) { ++count; });
+    return count;
+  }();
+  std::array<Instance, kCount> table{};
+  size_t next = 0;
+  for_each_instance([&](Instance instance) { table[next++] = instance; });
+  return table;
+}();
+
+}  // namespace narrowcast::plan

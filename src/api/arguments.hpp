@@ -1,0 +1,79 @@
+// Checks an operation's tensors one by one, and reduces each to what a back end takes.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "narrowcast/formats/operands.hpp"
+#include "narrowcast/quantized.hpp"
+#include "narrowcast/status.hpp"
+#include "narrowcast/tensor.hpp"
+
+namespace narrowcast::api {
+
+enum class Access : uint8_t { read, write };
+
+// What messages call the parts of a quantized tensor.
+struct PartNames {
+  std::string_view data;
+  std::string_view scale;
+  std::string_view zero_point;
+  std::string_view global_scale;
+  std::string_view offset;
+};
+
+inline constexpr PartNames kInputNames{"q.data", "q.scale", "q.zero_point", "q.global_scale", "q.offset"};
+inline constexpr PartNames kOutputNames{"out.data", "out.scale", "out.zero_point", "out.global_scale",
+                                        "out.offset"};
+
+// Keeps the first failure. After one, the results mean nothing, and `finish` reports it.
+class Arguments {
+ public:
+  // Rows at any stride. The `floats` functions take fp32, fp16 and bf16 alike.
+  formats::Matrix rows(std::string_view name, const TensorView& view, const TensorLayout& expected,
+                       Access access);
+  formats::Matrix float_rows(std::string_view name, const TensorView& view, const Dims& shape, Access access);
+
+  // Exactly the expected strides. The view must be absent where `expected` is.
+  formats::Array array(std::string_view name, const TensorView& view, const TensorLayout& expected,
+                       Access access);
+  formats::Array float_array(std::string_view name, const TensorView& view, TensorLayout expected,
+                             Access access);
+
+  formats::Scales scales(const PartNames& names, const QuantizedView& q, const QuantizedLayout& layout,
+                         Access access);
+  formats::Array offset(const PartNames& names, const QuantizedView& q, const QuantizedLayout& layout,
+                        Access access);
+
+  void workspace(std::span<std::byte> workspace, size_t needed);
+  void fail(Status status);
+
+  // Also refuses an output that shares a byte with any other argument.
+  Status finish();
+
+ private:
+  // `count` runs of `width` bytes, `pitch` apart.
+  struct Footprint {
+    std::string_view name;
+    uintptr_t begin = 0;
+    uint64_t width = 0;
+    uint64_t pitch = 0;
+    uint64_t count = 1;
+    Access access = Access::read;
+
+    bool overlaps(const Footprint& other) const;
+  };
+
+  bool check_type(std::string_view name, const TensorView& view, DType expected);
+  DType float_type(std::string_view name, const TensorView& view);
+  void add(const Footprint& footprint, int alignment);
+
+  Status status_;
+  std::array<Footprint, 16> footprints_;
+  size_t count_ = 0;
+};
+
+}  // namespace narrowcast::api

@@ -1,0 +1,34 @@
+// The sizes that follow from a valid shape and scheme.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "narrowcast/formats/scale_grid.hpp"
+#include "narrowcast/scheme.hpp"
+#include "narrowcast/tensor.hpp"
+
+namespace narrowcast::api {
+
+struct Geometry {
+  uint32_t rows = 0;
+  uint32_t columns = 0;
+  formats::Blocks blocks;
+  formats::ScaleGrid scale_grid;
+
+  Geometry(const Dims& shape, const Scheme& scheme);
+};
+
+TensorLayout code_layout(const Dims& shape, Format format);
+TensorLayout scale_layout(const Dims& shape, const Scheme& scheme);
+
+// The one stride that steps through all rows, if there is one and they are dense.
+std::optional<int64_t> row_stride(const TensorView& view);
+
+inline int64_t element_count(const Dims& shape) {
+  uint64_t count = 1;  // may wrap on the way to a size of zero
+  for (const int64_t size : shape) count *= size;
+  return static_cast<int64_t>(count);
+}
+
+}  // namespace narrowcast::api

@@ -1,0 +1,190 @@
+// quantize, and the two operations that are halves of it: amax and cast.
+#include "api/arguments.hpp"
+#include "api/dispatch.hpp"
+#include "api/geometry.hpp"
+#include "api/message.hpp"
+#include "narrowcast/formats/element.hpp"
+#include "narrowcast/formats/problem.hpp"
+#include "narrowcast/formats/scalar.hpp"
+#include "narrowcast/operations.hpp"
+#include "narrowcast/plan/plan.hpp"
+
+namespace narrowcast {
+namespace {
+
+using api::Access;
+using api::Arguments;
+using api::invalid;
+using formats::BlockKind;
+using formats::QuantizeProblem;
+
+QuantizeProblem problem_of(const Dims& shape, const Scheme& scheme) {
+  const api::Geometry geometry(shape, scheme);
+  return {.scheme = scheme,
+          .x = {.rows = geometry.rows, .columns = geometry.columns},
+          .blocks = geometry.blocks,
+          .scale_grid = geometry.scale_grid};
+}
+
+void take_input(Arguments& arguments, const TensorView& x, formats::Source& source) {
+  source.values = arguments.float_rows("x", x, x.shape, Access::read);
+  source.dtype = x.dtype;
+}
+
+void take_input(Arguments& arguments, const QuantizedView& x, formats::Source& source) {
+  if (!formats::is_fp8(x.scheme.format) || x.scheme.block != Block::tensor() || x.offset.present()) {
+    return arguments.fail(
+        invalid("x is ", x.scheme.format, " in blocks of ", x.scheme.block,
+                "; a quantized input must be FP8 with one scale and no offset, so dequantize it first"));
+  }
+  arguments.fail(validate(x.scheme));
+  const QuantizedLayout layout = quantized_layout(x.shape, x.scheme);
+  constexpr api::PartNames kNames{"x.data", "x.scale", "x.zero_point", "x.global_scale", "x.offset"};
+  source.values = arguments.rows(kNames.data, x.data, layout.data, Access::read);
+  source.dtype = x.data.dtype;
+  const formats::Scales scales = arguments.scales(kNames, x, layout, Access::read);
+  source.scale = scales.scale;
+  source.global_scale = scales.global_scale;
+}
+
+Status check_combination(const Scheme& scheme, const QuantizeOptions& options) {
+  const BlockKind kind = formats::kind_of(scheme.block);
+  const bool is_static = options.scale.present() || options.scale_value;
+  if (options.scale.present() && options.scale_value)
+    return invalid("scale and scale_value are both given; give one");
+  if (options.scale_value &&
+      (kind != BlockKind::tensor || scheme.scale_format != ScaleFormat::fp32 || scheme.zero_point)) {
+    return invalid(
+        "a scale passed by value needs a per-tensor scheme with an fp32 scale and no zero point; pass a "
+        "tensor");
+  }
+  if (is_static && scheme.zero_point && !options.zero_point.present()) {
+    return invalid("scale is given without zero_point; this scheme needs both");
+  }
+  if (is_static && scheme.two_level() && !options.global_scale.present()) {
+    return invalid("scale is given without global_scale; this scheme needs both");
+  }
+  if (!is_static && options.zero_point.present())
+    return invalid("zero_point is given without scale; give both or neither");
+  if (!options.amax.present()) return {};
+  if (is_static || options.global_scale.present()) {
+    return invalid("amax has no use beside a given ", is_static ? "scale" : "global_scale",
+                   "; leave one of them out");
+  }
+  if (scheme.zero_point) return invalid("zero_point cannot be combined with amax; leave one of them out");
+  if (!scheme.two_level() && kind != BlockKind::tensor && kind != BlockKind::token) {
+    return invalid("amax needs a per-tensor, per-token or two-level scheme, not block ", scheme.block,
+                   "; pass scale instead");
+  }
+  return {};
+}
+
+// One output, and the static value that is copied to it. Where they are the same view nothing is written.
+void take_scale_part(Arguments& arguments, std::string_view given_name, const TensorView& given,
+                     std::string_view out_name, const TensorView& out, const TensorLayout& layout,
+                     formats::Array& given_array, formats::Array& out_array) {
+  if (given.present()) given_array = arguments.array(given_name, given, layout, Access::read);
+  const bool in_place = given.present() && given.data == out.data;
+  out_array = arguments.array(out_name, out, layout, in_place ? Access::read : Access::write);
+  if (in_place) out_array.data = nullptr;
+}
+
+void take_options(Arguments& arguments, const QuantizedView& q, const QuantizeOptions& options,
+                  QuantizeProblem& problem) {
+  problem.scale_value = options.scale_value;
+  if (options.amax.present()) {
+    const Block block = q.scheme.two_level() ? Block::tensor() : q.scheme.block;
+    problem.amax = arguments.float_array("amax", options.amax, api::scale_layout(q.shape, {.block = block}),
+                                         Access::read);
+  }
+  if (options.channel_scale.present()) {
+    problem.x.channel_scale = arguments.float_array(
+        "channel_scale", options.channel_scale, {.shape = {q.shape.back()}, .strides = {1}}, Access::read);
+  }
+  if (options.num_rows.present()) {
+    const formats::Array count =
+        arguments.array("num_rows", options.num_rows, {DType::int32, {1}, {1}}, Access::read);
+    problem.x.num_rows = reinterpret_cast<const int32_t*>(count.data);
+  }
+}
+
+Status run(const Context& context, Arguments& arguments, const QuantizeProblem& problem) {
+  if (context.device.is_gpu() && plan::measures_tensor(problem))
+    arguments.workspace(context.workspace, plan::kPartialsBytes);
+  NC_RETURN_IF_ERROR(arguments.finish());
+  return api::dispatch(context, problem);
+}
+
+template <class Input>
+Status quantize_any(const Context& context, const Input& x, const QuantizedView& q,
+                    const QuantizeOptions& options) {
+  NC_RETURN_IF_ERROR(validate(x.shape, q.scheme));
+  NC_RETURN_IF_ERROR(check_combination(q.scheme, options));
+  if (q.shape != x.shape)
+    return invalid("out has shape ", q.shape, "; it must have the shape of x, ", x.shape);
+  if (q.offset.present()) return invalid("out has an offset, which quantize does not write; leave it out");
+
+  const QuantizedLayout layout = quantized_layout(x.shape, q.scheme);
+  QuantizeProblem problem = problem_of(x.shape, q.scheme);
+  const api::PartNames& names = api::kOutputNames;
+  Arguments arguments;
+  take_input(arguments, x, problem.x);
+  problem.codes = arguments.rows(names.data, q.data, layout.data, Access::write);
+  take_scale_part(arguments, "scale", options.scale, names.scale, q.scale, layout.scale, problem.given.scale,
+                  problem.out.scale);
+  take_scale_part(arguments, "zero_point", options.zero_point, names.zero_point, q.zero_point,
+                  layout.zero_point, problem.given.zero_point, problem.out.zero_point);
+  take_scale_part(arguments, "global_scale", options.global_scale, names.global_scale, q.global_scale,
+                  layout.global_scale, problem.given.global_scale, problem.out.global_scale);
+  take_options(arguments, q, options, problem);
+  return run(context, arguments, problem);
+}
+
+}  // namespace
+
+size_t quantize_workspace_size(const TensorView& /*x*/, const Scheme& scheme) {
+  return scheme.block == Block::tensor() || scheme.two_level() ? plan::kPartialsBytes : 0;
+}
+
+size_t amax_workspace_size(const TensorView& x, Block block) {
+  return quantize_workspace_size(x, {.block = block});
+}
+
+Status quantize(const Context& context, const TensorView& x, const QuantizedView& q,
+                const QuantizeOptions& options) {
+  return quantize_any(context, x, q, options);
+}
+
+Status quantize(const Context& context, const QuantizedView& x, const QuantizedView& q,
+                const QuantizeOptions& options) {
+  return quantize_any(context, x, q, options);
+}
+
+Status amax(const Context& context, const TensorView& x, Block block, const TensorView& out) {
+  const Scheme scheme{.block = block};
+  NC_RETURN_IF_ERROR(validate(x.shape, scheme));
+  QuantizeProblem problem = problem_of(x.shape, scheme);
+  problem.amax_only = true;
+  Arguments arguments;
+  take_input(arguments, x, problem.x);
+  problem.out.scale = arguments.array("out", out, api::scale_layout(x.shape, scheme), Access::write);
+  return run(context, arguments, problem);
+}
+
+Status cast(const Context& context, const TensorView& x, Format format, const TensorView& out,
+            const CastOptions& options) {
+  const Scheme scheme{.format = format};
+  NC_RETURN_IF_ERROR(validate(x.shape, scheme));
+  if (!options.saturate && !formats::is_fp8(format) && format != Format::hif8) {
+    return invalid("saturate is off, but ", format, " has no infinity or NaN to overflow to; leave it on");
+  }
+  QuantizeProblem problem = problem_of(x.shape, scheme);
+  problem.scale_value = 1;
+  problem.saturate = options.saturate;
+  Arguments arguments;
+  take_input(arguments, x, problem.x);
+  problem.codes = arguments.rows("out", out, api::code_layout(x.shape, format), Access::write);
+  return run(context, arguments, problem);
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,211 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <mutex>
+#include <span>
+
+#include "cpu_ref/loops.hpp"
+#include "cpu_ref/reference.hpp"
+#include "cpu_ref/scales.hpp"
+#include "narrowcast/formats/element.hpp"
+
+namespace narrowcast::cpu_ref {
+namespace {
+
+using formats::BlockKind;
+using formats::Cell;
+using formats::QuantizeProblem;
+
+struct Region {
+  uint32_t row_begin;
+  uint32_t row_end;
+  uint32_t column_begin;
+  uint32_t column_end;
+};
+
+void read_values(const formats::Source& x, Cell first, std::span<float> values) {
+  std::byte* row = x.values.row(first.row);
+  with_constant<DType::fp32, DType::fp16, DType::bf16, DType::e4m3, DType::e4m3fnuz, DType::e5m2>(
+      x.dtype, [=](auto dtype) {
+        for (size_t i = 0; i < values.size(); ++i) values[i] = read_float({row, dtype}, first.column + i);
+      });
+  if (x.scale) {
+    const float scale = read_float(x.scale, 0);
+    const float global_scale = read_global_scale(x.global_scale);
+    for (float& value : values) value = formats::dequantized(value, scale, global_scale, DType::fp32);
+  }
+  if (x.channel_scale) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] *= read_float(x.channel_scale, first.column + i);
+  }
+}
+
+// Calls body(first cell, values) for each run of the region.
+template <class Body>
+void for_each_run(const formats::Source& x, const Region& region, Body body) {
+  std::array<float, kRun> buffer;
+  for (uint32_t row = region.row_begin; row < region.row_end; ++row) {
+    for (uint32_t column = region.column_begin; column < region.column_end; column += kRun) {
+      const std::span values(buffer.data(), std::min(kRun, region.column_end - column));
+      read_values(x, {row, column}, values);
+      body(Cell{row, column}, values);
+    }
+  }
+}
+
+Range measure(const formats::Source& x, const Region& region) {
+  Range range;
+  for_each_run(x, region, [&](Cell /*first*/, std::span<const float> values) {
+    // Compared as integers: a compiler may not reorder, and so will not vectorise, a float maximum.
+    int32_t below = 0;
+    int32_t above = 0;
+    for (const float value : values) {
+      below = std::max(below, static_cast<int32_t>(formats::bits_of(value) ^ formats::kSignBit));
+      above = std::max(above, static_cast<int32_t>(formats::bits_of(value)));
+    }
+    const float low = -formats::float_of(below);
+    range.include({low, std::isnan(low) ? low : formats::float_of(above)});
+  });
+  return range;
+}
+
+void write_codes(const QuantizeProblem& problem, const Region& region, const BlockScale& scale) {
+  if (problem.amax_only) return;
+  const Scheme& scheme = problem.scheme;
+  for_each_run(problem.x, region, [&](Cell first, std::span<float> values) {
+    for (float& value : values) value /= scale.divisor;
+    if (scheme.rounding == Rounding::toward_zero) {
+      for (float& value : values) value = std::trunc(value);
+    } else if (scheme.zero_point) {
+      for (float& value : values) value = std::rint(value) + static_cast<float>(scale.zero_point);
+    }
+
+    std::array<uint8_t, kRun + 1> codes{};
+    if (!scale.nan_block) {
+      with_format(scheme.format, [&](auto format) {
+        with_constant<true, false>(problem.saturate, [&](auto saturate) {
+          for (size_t i = 0; i < values.size(); ++i) codes[i] = formats::encode(format, values[i], saturate);
+        });
+      });
+    }
+    const uint32_t bytes = formats::code_bytes(scheme.format, values.size());
+    if (formats::is_packed(scheme.format)) {
+      for (size_t i = 0; i < bytes; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    }
+    std::memcpy(problem.codes.row(first.row) + formats::code_bytes(scheme.format, first.column), codes.data(),
+                bytes);
+  });
+}
+
+class Quantizer {
+ public:
+  Quantizer(const Context& context, const QuantizeProblem& problem)
+      : context_(context), problem_(problem), x_(problem.x), rows_(x_.rows) {
+    if (x_.num_rows != nullptr) rows_ = std::clamp<int64_t>(*x_.num_rows, 0, x_.rows);
+  }
+
+  void run() {
+    if (problem_.scheme.two_level()) choose_global_scale();
+    if (problem_.out.scale) write_padding(problem_.out.scale, problem_.scale_grid);
+
+    if (problem_.blocks.kind == BlockKind::tensor) {
+      const BlockScale scale = choose_scale({}, [&] { return measure_tensor(); });
+      for_each_row(context_, rows_, x_.columns,
+                   [&](uint32_t row) { write_codes(problem_, whole_row(row), scale); });
+      return;
+    }
+    const int64_t elements = int64_t{x_.columns} * problem_.scheme.block.rows;
+    for_each_row(context_, problem_.scale_grid.rows, elements, [&](uint32_t row) {
+      for (uint32_t column = 0; column < problem_.scale_grid.columns; ++column) {
+        const Region region = region_of({row, column});
+        if (region.row_begin >= region.row_end) return;
+        write_codes(problem_, region, choose_scale({row, column}, [&] { return measure(x_, region); }));
+      }
+    });
+  }
+
+ private:
+  Region whole_row(uint32_t row) const { return {row, row + 1, 0, x_.columns}; }
+
+  Region region_of(Cell scale) const {
+    const Block block = problem_.scheme.block;
+    Region region = whole_row(scale.row);
+    if (block.rows > 1) {
+      const auto [begin, end] = problem_.blocks.rows_of_tile(scale.row);
+      region.row_begin = begin;
+      region.row_end = end;
+    }
+    if (block.columns > 0) {
+      region.column_begin = scale.column * block.columns;
+      region.column_end = std::min(region.column_begin + block.columns, x_.columns);
+    }
+    region.row_end = std::min(region.row_end, rows_);
+    return region;
+  }
+
+  Range measure_tensor() const {
+    Range range;
+    std::mutex mutex;
+    const auto rows_per_task = static_cast<uint32_t>(formats::ceil_div(4096, std::max(x_.columns, 1U)));
+    const auto tasks = static_cast<uint32_t>(formats::ceil_div(rows_, rows_per_task));
+    for_each_row(context_, tasks, int64_t{rows_per_task} * x_.columns, [&](uint32_t task) {
+      const uint32_t begin = task * rows_per_task;
+      const Range part = measure(x_, {begin, std::min(begin + rows_per_task, rows_), 0, x_.columns});
+      const std::scoped_lock lock(mutex);
+      range.include(part);
+    });
+    return range;
+  }
+
+  Range given_range(uint32_t index) const {
+    const float amax = read_float(problem_.amax, index);
+    return {0, std::isfinite(amax) ? std::max(0.0F, amax) : std::abs(amax)};
+  }
+
+  void choose_global_scale() {
+    if (problem_.given.global_scale) {
+      global_scale_ = read_global_scale(problem_.given.global_scale);
+    } else {
+      global_scale_ =
+          dynamic_global_scale(problem_.scheme, problem_.amax ? given_range(0) : measure_tensor());
+    }
+    if (problem_.out.global_scale) write(problem_.out.global_scale.data, global_scale_);
+  }
+
+  // Also stores the scale.
+  template <class Measure>
+  BlockScale choose_scale(Cell cell, Measure measured) const {
+    const uint64_t offset = problem_.scale_grid.offset(cell);
+    const formats::Scales& given = problem_.given;
+    BlockScale scale;
+    if (problem_.scale_value) {
+      scale = {formats::bits_of(*problem_.scale_value), *problem_.scale_value};
+    } else if (given.scale) {
+      scale = {read_bits(given.scale, offset), read_float(given.scale, offset) * global_scale_};
+      if (given.zero_point) scale.zero_point = read<int32_t>(given.zero_point.at(offset));
+    } else if (problem_.amax_only) {
+      scale.bits = formats::from_float(DType::fp32, measured().amax());
+    } else {
+      scale = dynamic_scale(problem_.scheme, problem_.has_block_amax() ? given_range(cell.row) : measured(),
+                            global_scale_);
+    }
+    if (problem_.out.scale) write_bits(problem_.out.scale, offset, scale.bits);
+    if (problem_.out.zero_point) write(problem_.out.zero_point.at(offset), scale.zero_point);
+    return scale;
+  }
+
+  const Context& context_;
+  const QuantizeProblem& problem_;
+  const formats::Source& x_;
+  uint32_t rows_;
+  float global_scale_ = 1;
+};
+
+}  // namespace
+
+void run(const Context& context, const QuantizeProblem& problem) {
+  const IeeeMode mode;
+  Quantizer(context, problem).run();
+}
+
+}  // namespace narrowcast::cpu_ref

@@ -1,0 +1,85 @@
+#include "gpu/runtime.hpp"
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <string>
+
+#include "gpu/device_guard.hpp"
+
+namespace narrowcast::gpu {
+namespace {
+
+using Guard = DeviceGuard<cudaGetDevice, cudaSetDevice, cudaGetLastError>;
+
+// Also clears the error, so that the caller's next check does not take it for its own.
+Status check(cudaError_t error, const char* doing) {
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();
+  return {StatusCode::device_error,
+          std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(error)};
+}
+
+}  // namespace
+
+const BuildInfo kBuild{NC_VERSION, "cuda", NC_ARCHITECTURES, CUDART_VERSION / 1000};
+
+int device_count(std::string& why) {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess && count > 0) return count;
+  cudaGetLastError();
+  why = std::string("CUDA finds no GPU (") + cudaGetErrorString(error) +
+        "); this build needs an NVIDIA GPU and " + "a driver for CUDA " +
+        std::to_string(kBuild.runtime_major);
+  return 0;
+}
+
+Status query_facts(int device, DeviceFacts& facts) {
+  const Guard guard(device);
+  NC_RETURN_IF_ERROR(check(guard.error(), "selecting the GPU"));
+  cudaDeviceProp properties{};
+  NC_RETURN_IF_ERROR(check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties"));
+  const std::string number = std::to_string(properties.major * 10 + properties.minor);
+
+  cudaFuncAttributes code{};
+  const cudaError_t error = cudaFuncGetAttributes(&code, kernel(0));
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    const std::string remedy = properties.major < 8
+                                   ? "narrowcast needs sm_80 or later"
+                                   : "build narrowcast again with NARROWCAST_ARCHITECTURES=" + number +
+                                         (properties.major >= 9 ? "a" : "");
+    return {StatusCode::unavailable, std::string(properties.name) + " is sm_" + number +
+                                         ", and this build has code only for " NC_ARCHITECTURES "; " +
+                                         remedy};
+  }
+  NC_RETURN_IF_ERROR(check(error, "loading the kernels"));
+
+  facts = {.name = properties.name,
+           .architecture = "sm_" + number,
+           .multiprocessors = properties.multiProcessorCount,
+           .threads_per_multiprocessor = properties.maxThreadsPerMultiProcessor,
+           .wave_size = properties.warpSize,
+           // Asked of the code, not the card: code for an older target does not wait for its predecessor.
+           .dependent_launch = code.ptxVersion >= 90};
+  return {};
+}
+
+Status launch(const LaunchRequest& request) {
+  const Guard guard(request.device);
+  NC_RETURN_IF_ERROR(check(guard.error(), "selecting the GPU"));
+  cudaLaunchAttribute dependent{};
+  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(request.blocks);
+  config.blockDim = dim3(request.threads);
+  config.stream = static_cast<cudaStream_t>(request.stream);
+  config.attrs = &dependent;
+  config.numAttrs = request.dependent ? 1 : 0;
+  std::array args{const_cast<void*>(request.args)};
+  return check(cudaLaunchKernelExC(&config, request.kernel, args.data()), "launching a kernel");
+}
+
+}  // namespace narrowcast::gpu

@@ -1,0 +1,15 @@
+// Runs a checked problem on a GPU: plans it, then launches.
+#pragma once
+
+#include "narrowcast/context.hpp"
+#include "narrowcast/formats/problem.hpp"
+#include "narrowcast/status.hpp"
+
+namespace narrowcast::gpu {
+
+Status run(const Context& context, const formats::QuantizeProblem& problem);
+Status run(const Context& context, const formats::DequantizeProblem& problem);
+Status run(const Context& context, const formats::CopyScalesProblem& problem);
+Status run(const Context& context, const formats::FnuzCodesProblem& problem);
+
+}  // namespace narrowcast::gpu

@@ -1,0 +1,13 @@
+// The kernel table is dealt out in turn to kShares compilations of instantiate.cpp.
+#pragma once
+
+#include <cstddef>
+
+namespace narrowcast::gpu {
+
+inline constexpr size_t kShares = NC_SHARES;
+
+template <size_t Share>
+const void* kernel_in_share(size_t position);
+
+}  // namespace narrowcast::gpu

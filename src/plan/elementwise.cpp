@@ -1,0 +1,53 @@
+// Plans for the operations that reduce nothing.
+#include <algorithm>
+
+#include "narrowcast/formats/element.hpp"
+#include "narrowcast/formats/scalar.hpp"
+#include "narrowcast/plan/plan.hpp"
+#include "plan/select.hpp"
+
+namespace narrowcast::plan {
+namespace {
+
+template <class Args, class Problem>
+Launch<Args> over_elements(const Problem& problem, size_t instance, uint32_t rows, uint32_t columns,
+                           const DeviceFacts& facts, const Choices& choices) {
+  Launch<Args> launch{instance, block_threads(256, facts, choices), Args{problem}};
+  spread(launch, rows, formats::ceil_div(columns, kInstances[instance].width));
+  return launch;
+}
+
+}  // namespace
+
+Launch<kernels::DequantizeArgs> make(const formats::DequantizeProblem& problem, const DeviceFacts& facts,
+                                     const Choices& choices) {
+  const uint32_t rows = problem.rows;
+  const uint32_t columns = problem.columns;
+  const int packs = fills_device(int64_t{rows} * columns, facts) ? 2 : 1;
+  Instance wish{Family::dequantize, 16 / size_of(problem.dtype), packs, problem.dtype, problem.format};
+  int max_width = 0;
+  for (const ScaleFormat format : {ScaleFormat::fp32, ScaleFormat::e4m3, ScaleFormat::e8m0}) {
+    if (formats::scale_dtype(format) != problem.scales.scale.dtype) continue;
+    if (problem.scales.zero_point || problem.offset) continue;
+    wish.scale_format = format;
+    max_width = std::min(aligned_width(problem.codes, rows, columns, formats::code_bits(problem.format)),
+                         aligned_width(problem.out, rows, columns, 8 * size_of(problem.dtype)));
+  }
+  return over_elements<kernels::DequantizeArgs>(problem, select(wish, max_width, choices), rows, columns,
+                                                facts, choices);
+}
+
+Launch<kernels::CopyScalesArgs> make(const formats::CopyScalesProblem& problem, const DeviceFacts& facts,
+                                     const Choices& choices) {
+  return over_elements<kernels::CopyScalesArgs>(problem, select({Family::copy_scales, 1, 1}, 0, choices),
+                                                problem.to_grid.padded_rows, problem.to_grid.padded_columns,
+                                                facts, choices);
+}
+
+Launch<kernels::FnuzCodesArgs> make(const formats::FnuzCodesProblem& problem, const DeviceFacts& facts,
+                                    const Choices& choices) {
+  return over_elements<kernels::FnuzCodesArgs>(problem, select({Family::fnuz_codes, 8, 1}, 0, choices),
+                                               problem.rows, problem.columns, facts, choices);
+}
+
+}  // namespace narrowcast::plan
