@@ -1,0 +1,305 @@
+#include "tests/cpp/harness.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <numeric>
+
+#include "narrowcast/formats/scalar.hpp"
+
+namespace narrowcast::test {
+namespace {
+
+// A tensor of rows in a buffer that ends with the last row.
+class Rows {
+ public:
+  Rows(Device device, DType dtype, const Dims& shape, Placement placement, const Bytes* dense = nullptr)
+      : rows_(shape.back() == 0 ? 0 : element_count(shape) / shape.back()),
+        width_(shape.back() * size_of(dtype)),
+        pitch_((shape.back() + placement.gap) * size_of(dtype)) {
+    Bytes spread(rows_ == 0 ? 0 : (rows_ - 1) * pitch_ + width_, kPoison);
+    for (size_t row = 0; dense != nullptr && row < rows_; ++row) {
+      std::memcpy(&spread.at(row * pitch_), &dense->at(row * width_), width_);
+    }
+    buffer_ = Buffer(device, spread, placement.offset * size_of(dtype));
+    Dims padded = shape;
+    padded.back() += placement.gap;
+    view_ = {buffer_.data(), dtype, shape, contiguous_strides(padded)};
+  }
+
+  const TensorView& view() const { return view_; }
+
+  // Throws if a gap was written.
+  Bytes read() const {
+    const Bytes spread = buffer_.read();
+    Bytes dense;
+    for (size_t i = 0; i < spread.size(); ++i) {
+      if (i % pitch_ < width_) {
+        dense.push_back(spread[i]);
+      } else if (spread[i] != kPoison) {
+        throw std::runtime_error("a gap between rows was overwritten");
+      }
+    }
+    return dense;
+  }
+
+ private:
+  size_t rows_;
+  size_t width_;
+  size_t pitch_;
+  Buffer buffer_;
+  TensorView view_;
+};
+
+// Owns the buffers of one call.
+class Call {
+ public:
+  Call(Device device, const Case& call) : device_(device), call_(call) {}
+
+  Context context(size_t workspace_size = 0) {
+    // Misaligned, since the library promises to take any address.
+    workspace_ = Buffer(device_, workspace_size, 1);
+    return {.device = device_, .workspace = workspace_.span(), .choices = &call_.choices};
+  }
+
+  TensorView input(const Values& values, TensorLayout layout) {
+    if (values.dtype == DType::none) return {};
+    layout.dtype = values.dtype;
+    if (layout.strides.rank() == 0) layout.strides = contiguous_strides(layout.shape);
+    return layout.view(inputs_.emplace_back(device_, values.bytes).data());
+  }
+
+  TensorView scalar(DType dtype, std::optional<float> value) {
+    return value ? input(Values::of(dtype, {*value}), {.shape = {1}}) : TensorView{};
+  }
+
+  Rows x() const { return {device_, call_.x.dtype, call_.shape, call_.x_placement, &call_.x.bytes}; }
+
+ private:
+  Device device_;
+  const Case& call_;
+  std::vector<Buffer> inputs_;
+  Buffer workspace_;
+};
+
+// A quantized tensor on a device: poisoned, or a copy of `contents`.
+class Stored {
+ public:
+  Stored(Device device, const Result& contents, Placement placement, bool poisoned)
+      : layout_(quantized_layout(contents.shape, contents.scheme)),
+        offset_dtype_(contents.offset.dtype),
+        data_(device, layout_.data.dtype, layout_.data.shape, placement,
+              poisoned ? nullptr : &contents.data) {
+    const auto make = [&](const Bytes& bytes, const TensorLayout& layout) {
+      return poisoned ? Buffer(device, layout.bytes()) : Buffer(device, bytes);
+    };
+    scale_ = make(contents.scale, layout_.scale);
+    zero_point_ = make(contents.zero_point, layout_.zero_point);
+    global_scale_ = make(contents.global_scale, layout_.global_scale);
+    offset_ = make(contents.offset.bytes, offset_layout());
+  }
+
+  const QuantizedLayout& layout() const { return layout_; }
+
+  QuantizedView view() const {
+    QuantizedView view = layout_.view({nullptr, scale_.data(), zero_point_.data(), global_scale_.data()});
+    view.data = data_.view();
+    view.offset = offset_layout().view(offset_.data());
+    return view;
+  }
+
+  Result read() const {
+    return {layout_.scheme,
+            layout_.shape,
+            data_.read(),
+            scale_.read(),
+            zero_point_.read(),
+            global_scale_.read(),
+            {offset_dtype_, offset_.read()}};
+  }
+
+ private:
+  TensorLayout offset_layout() const { return {offset_dtype_, layout_.scale.shape, layout_.scale.strides}; }
+
+  QuantizedLayout layout_;
+  DType offset_dtype_;
+  Rows data_;
+  Buffer scale_;
+  Buffer zero_point_;
+  Buffer global_scale_;
+  Buffer offset_;
+};
+
+Format format_of(DType fp8) {
+  if (fp8 == DType::e4m3) return Format::e4m3;
+  return fp8 == DType::e5m2 ? Format::e5m2 : Format::e4m3fnuz;
+}
+
+}  // namespace
+
+int64_t element_count(const Dims& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+Bytes bytes_of(DType dtype, const std::vector<float>& values) {
+  Bytes bytes;
+  for (const float value : values) {
+    const uint32_t bits =
+        dtype == DType::int32 ? static_cast<int32_t>(value) : formats::from_float(dtype, value);
+    for (int i = 0; i < size_of(dtype); ++i) bytes.push_back(bits >> (8 * i));
+  }
+  return bytes;
+}
+
+std::vector<float> floats_of(DType dtype, const Bytes& bytes) {
+  std::vector<float> values;
+  for (size_t i = 0; i < bytes.size(); i += size_of(dtype)) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &bytes[i], size_of(dtype));
+    values.push_back(formats::to_float(dtype, bits));
+  }
+  return values;
+}
+
+std::vector<float> Result::scales() const {
+  return floats_of(formats::scale_dtype(scheme.scale_format), scale);
+}
+
+std::ostream& operator<<(std::ostream& stream, const Case& call) {
+  const Scheme& scheme = call.scheme;
+  stream << name(call.x.dtype) << " [";
+  for (const int64_t size : call.shape) stream << ' ' << size;
+  stream << " ] to " << name(scheme.format) << " (" << scheme.block.rows << ", " << scheme.block.columns
+         << ") " << name(scheme.scale_format) << " pow2 " << name(scheme.pow2) << ' '
+         << name(scheme.scale_layout);
+  const auto flag = [&](bool set, const char* text) { stream << (set ? text : ""); };
+  flag(scheme.zero_point, " zero_point");
+  flag(call.scale.dtype != DType::none || call.scale_value, " static");
+  flag(call.amax.dtype != DType::none, " amax");
+  flag(call.channel_scale.dtype != DType::none, " channel_scale");
+  flag(call.num_rows.has_value(), " num_rows");
+  flag(call.choices.general, " general");
+  return stream << " width " << call.choices.width << " packs " << call.choices.packs << " threads "
+                << call.choices.threads;
+}
+
+::testing::AssertionResult same_bytes(const Bytes& actual, const Bytes& expected) {
+  if (actual == expected) return ::testing::AssertionSuccess();
+  if (actual.size() != expected.size()) {
+    return ::testing::AssertionFailure() << actual.size() << " bytes, not " << expected.size();
+  }
+  const auto [got, wanted] = std::ranges::mismatch(actual, expected);
+  return ::testing::AssertionFailure()
+         << "byte " << got - actual.begin() << " is " << int{*got} << ", not " << int{*wanted};
+}
+
+::testing::AssertionResult same_bytes(const Result& actual, const Result& expected) {
+  if (auto same = same_bytes(actual.global_scale, expected.global_scale); !same)
+    return same << " in global_scale";
+  if (auto same = same_bytes(actual.scale, expected.scale); !same) return same << " in scale";
+  if (auto same = same_bytes(actual.zero_point, expected.zero_point); !same) return same << " in zero_point";
+  if (auto same = same_bytes(actual.offset.bytes, expected.offset.bytes); !same) return same << " in offset";
+  return same_bytes(actual.data, expected.data) << " in data";
+}
+
+Result run_quantize(Device device, const Case& call) {
+  require(validate(call.shape, call.scheme));
+  Call owner(device, call);
+  const Rows x = owner.x();
+  const Stored q(device, {call.scheme, call.shape}, call.code_placement, true);
+  const Scheme amax_scheme{.block = call.scheme.two_level() ? Block::tensor() : call.scheme.block};
+  const QuantizeOptions options{
+      .scale = owner.input(call.scale, q.layout().scale),
+      .zero_point = owner.input(call.zero_point, q.layout().scale),
+      .global_scale = owner.scalar(DType::fp32, call.global_scale),
+      .scale_value = call.scale_value,
+      .amax = owner.input(call.amax, quantized_layout(call.shape, amax_scheme).scale),
+      .channel_scale = owner.input(call.channel_scale, {.shape = {call.shape.back()}}),
+      .num_rows = owner.scalar(DType::int32, call.num_rows),
+  };
+  const Context context = owner.context(quantize_workspace_size(x.view(), call.scheme));
+  if (call.x_scale) {
+    const QuantizedView fp8{
+        {.format = format_of(call.x.dtype)}, call.shape, x.view(), owner.scalar(DType::fp32, call.x_scale)};
+    require(quantize(context, fp8, q.view(), options));
+  } else {
+    require(quantize(context, x.view(), q.view(), options));
+  }
+  return q.read();
+}
+
+Bytes run_amax(Device device, const Case& call) {
+  Call owner(device, call);
+  const Rows x = owner.x();
+  const Block block = call.scheme.block;
+  const TensorLayout layout = quantized_layout(call.shape, {.block = block}).scale;
+  const Buffer out(device, layout.bytes());
+  require(
+      amax(owner.context(amax_workspace_size(x.view(), block)), x.view(), block, layout.view(out.data())));
+  return out.read();
+}
+
+Bytes run_cast(Device device, const Case& call, bool saturate) {
+  const Rows x = Call(device, call).x();
+  const TensorLayout layout = quantized_layout(call.shape, {.format = call.scheme.format}).data;
+  const Rows out(device, layout.dtype, layout.shape, call.code_placement);
+  require(cast({.device = device, .choices = &call.choices}, x.view(), call.scheme.format, out.view(),
+               {saturate}));
+  return out.read();
+}
+
+Bytes run_dequantize(Device device, const Result& q, DType dtype, const Case& placed) {
+  const Stored in(device, q, placed.code_placement, false);
+  const Rows out(device, dtype, q.shape, placed.x_placement);
+  require(dequantize({.device = device, .choices = &placed.choices}, in.view(), out.view()));
+  return out.read();
+}
+
+Result run_with_layout(Device device, const Result& q, ScaleLayout layout, const Case& placed) {
+  Result target = q;
+  target.scheme.scale_layout = layout;
+  const Stored from(device, q, {}, false);
+  const Stored to(device, target, {}, true);
+  require(with_layout({.device = device, .choices = &placed.choices}, from.view(), to.view()));
+  Result result = to.read();
+  result.data = q.data;
+  result.global_scale = q.global_scale;
+  return result;
+}
+
+Result run_to_fnuz(Device device, const Result& q, const Case& placed) {
+  const Stored from(device, q, placed.code_placement, false);
+  const Stored to(device, {fnuz_scheme(q.scheme), q.shape}, placed.x_placement, true);
+  require(to_fnuz({.device = device, .choices = &placed.choices}, from.view(), to.view()));
+  return to.read();
+}
+
+void OnDevice::SetUp() {
+  if (!device().is_gpu()) return;
+  DeviceFacts facts;
+  const Status status = gpu_facts(device().index, facts);
+  if (gpu_count() == 0) GTEST_SKIP() << status.message();
+  ASSERT_TRUE(status.ok()) << status.message();
+}
+
+std::vector<Device> gpus() {
+  std::vector<Device> devices(std::max(gpu_count(), 1));
+  for (size_t index = 0; index < devices.size(); ++index)
+    devices[index] = Device::gpu(static_cast<int>(index));
+  return devices;
+}
+
+std::vector<Device> all_devices() {
+  std::vector<Device> devices = gpus();
+  devices.insert(devices.begin(), Device::cpu());
+  return devices;
+}
+
+std::string device_name(const ::testing::TestParamInfo<Device>& info) {
+  if (!info.param.is_gpu()) return "cpu";
+  DeviceFacts facts;
+  const std::string gpu = "gpu" + std::to_string(info.param.index);
+  return gpu_facts(info.param.index, facts).ok() ? gpu + "_" + facts.architecture : gpu;
+}
+
+}  // namespace narrowcast::test

@@ -1,0 +1,71 @@
+// Plans for tensors and devices that no test can allocate.
+#include "narrowcast/plan/plan.hpp"
+
+#include <gtest/gtest.h>
+
+#include "api/geometry.hpp"
+#include "narrowcast/formats/element.hpp"
+#include "narrowcast/plan/instances.hpp"
+
+namespace narrowcast {
+namespace {
+
+const DeviceFacts kH100{.multiprocessors = 132, .threads_per_multiprocessor = 2048, .wave_size = 32};
+const DeviceFacts kMi300{.multiprocessors = 304, .threads_per_multiprocessor = 2048, .wave_size = 64};
+
+plan::QuantizePlan plan_for(const Dims& shape, const Scheme& scheme, const DeviceFacts& facts) {
+  const api::Geometry geometry(shape, scheme);
+  const formats::QuantizeProblem problem{
+      .scheme = scheme,
+      .x = {.values = {nullptr, 2 * shape.back()},
+            .rows = geometry.rows,
+            .columns = geometry.columns,
+            .dtype = DType::bf16},
+      .blocks = geometry.blocks,
+      .scale_grid = geometry.scale_grid,
+      .codes = {nullptr, formats::code_bytes(scheme.format, geometry.columns)}};
+  return plan::make(problem, nullptr, facts, {});
+}
+
+TEST(Plan, PresetsGetTunedKernelsInWholeWaves) {
+  for (const DeviceFacts& facts : {kH100, kMi300}) {
+    for (const presets::Named& preset : presets::all()) {
+      for (const Dims& shape : {Dims{1, 128}, Dims{32, 1536}, Dims{128, 7168}, Dims{163840, 8192}}) {
+        const plan::QuantizePlan plan = plan_for(shape, preset.scheme, facts);
+        const auto& last = plan.steps().back();
+        EXPECT_FALSE(plan::kInstances[last.instance].general()) << preset.name;
+        EXPECT_EQ(last.threads % facts.wave_size, 0U) << preset.name;
+      }
+    }
+  }
+}
+
+TEST(Plan, TheFirstPassGrowsWithTheDevice) {
+  const auto blocks = [](const DeviceFacts& facts) {
+    return plan_for({16384, 4096}, presets::fp8_tensor, facts).steps().front().args.grid.blocks;
+  };
+  EXPECT_GT(blocks(kMi300), blocks(kH100));
+}
+
+TEST(Plan, NoLaunchHas2To32Threads) {
+  const plan::QuantizePlan plan = plan_for({INT32_MAX, 32}, presets::fp8_group128, kMi300);
+  const auto& step = plan.steps().back();
+  EXPECT_GT(step.args.grid.blocks * step.threads, uint64_t{UINT32_MAX});
+  EXPECT_LE(plan::blocks_per_launch(step.threads, {}) * step.threads, uint64_t{UINT32_MAX});
+}
+
+TEST(IndexDivisor, IsExactAtTheLargestSizes) {
+  for (const uint32_t divisor : {1U, 2U, 3U, 171U, 4096U, (1U << 28) - 1, 1U << 28}) {
+    const uint64_t last = std::min<uint64_t>(INT32_MAX, (uint64_t{1} << 35) / divisor);
+    for (const uint64_t quotient : {uint64_t{0}, uint64_t{1}, last}) {
+      for (const uint32_t remainder : {0U, divisor / 2, divisor - 1}) {
+        const auto result = formats::IndexDivisor(divisor).divide(quotient * divisor + remainder);
+        EXPECT_EQ(result.quotient, quotient);
+        EXPECT_EQ(result.remainder, remainder);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace narrowcast

@@ -1,0 +1,160 @@
+// The device abstraction (narrowcast/device/device.hpp) on the simulator.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <source_location>
+
+#include "narrowcast/device/isa.hpp"
+#include "narrowcast/formats/scalar.hpp"
+#include "tests/simulator/instructions.hpp"
+#include "tests/simulator/machine.hpp"
+
+#define NC_DEVICE inline
+#define NC_KERNEL
+#define NC_ROOMY_KERNEL
+#define NC_SHARED static
+#define NC_TABLE inline constexpr
+#define NC_UNROLL
+#define NC_NO_UNROLL
+#define NC_HAS_PTX 1
+#define NC_HAS_AMDGCN 1
+
+namespace narrowcast::device {
+
+using Site = std::source_location;
+
+inline Isa isa() { return simulator::position.isa; }
+inline uint32_t thread_index() { return simulator::position.thread; }
+inline uint32_t block_index() { return simulator::position.block; }
+inline uint32_t block_size() { return simulator::position.block_size; }
+inline void barrier(Site site = Site::current()) { simulator::barrier(site); }
+inline void wait_for_inputs() { simulator::wait_for_inputs(); }
+
+template <class T>
+void compute_now(T& /*value*/) {}
+
+inline uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask, Site site = Site::current()) {
+  const auto lanes = simulator::exchange(value, site);
+  const uint32_t source = (thread_index() % lanes.size()) ^ lane_mask;
+  if (source < lanes.size()) return lanes[source];
+  simulator::fault("shuffle from outside the wave");
+  return value;
+}
+
+inline uint32_t wave_max(uint32_t value, Site site = Site::current()) {
+  return std::ranges::max(simulator::exchange(value, site));
+}
+
+template <class T>
+T poisoned() {
+  std::array<uint8_t, sizeof(T)> bytes;
+  bytes.fill(0xFF);
+  return __builtin_bit_cast(T, bytes);
+}
+
+// Two threads may touch an element between barriers only if both read it.
+template <class T, int N>
+class Shared {
+ public:
+  T load(uint32_t index) {
+    Element& element = at(index);
+    if (element.write.thread == kNobody) simulator::fault("read of uninitialised shared memory");
+    if (element.write.races()) simulator::fault("shared memory race: read after write with no barrier");
+    element.read = {element.read.races() ? kSeveral : thread_index(), simulator::position.barriers};
+    return element.value;
+  }
+
+  void store(uint32_t index, T value) {
+    Element& element = at(index);
+    if (element.write.races() || element.read.races())
+      simulator::fault("shared memory race: write with no barrier");
+    element.write = {thread_index(), simulator::position.barriers};
+    element.value = value;
+  }
+
+ private:
+  static constexpr uint32_t kNobody = UINT32_MAX;
+  static constexpr uint32_t kSeveral = UINT32_MAX - 1;
+
+  struct Access {
+    uint32_t thread = kNobody;
+    uint32_t barriers = 0;
+
+    bool races() const {
+      return thread != kNobody && thread != thread_index() && barriers == simulator::position.barriers;
+    }
+  };
+
+  struct Element {
+    T value = poisoned<T>();
+    Access write{};
+    Access read{};
+  };
+
+  Element& at(uint32_t index) {
+    if (block_serial_ != simulator::position.block_serial) elements_.fill({});
+    block_serial_ = simulator::position.block_serial;
+    if (index >= N) simulator::fault("out-of-bounds access to shared memory");
+    return elements_[index % N];
+  }
+
+  std::array<Element, N> elements_{};
+  uint64_t block_serial_ = 0;
+};
+
+template <class T>
+T load(const void* address) {
+  if (!simulator::check_access(address, sizeof(T), alignof(T))) return poisoned<T>();
+  T value;
+  std::memcpy(&value, address, sizeof(T));
+  return value;
+}
+
+template <class T>
+void store(void* address, const T& value) {
+  if (simulator::check_access(address, sizeof(T), alignof(T))) std::memcpy(address, &value, sizeof(T));
+}
+
+// No other thread runs in between.
+inline uint32_t atomic_add(uint32_t* address, uint32_t value) {
+  const auto before = load<uint32_t>(address);
+  store(address, before + value);
+  return before;
+}
+
+template <class Args, void (*Kernel)(Args)>
+const void* kernel_handle() {
+  const simulator::Entry entry = [](const void* args) { Kernel(*static_cast<const Args*>(args)); };
+  return reinterpret_cast<const void*>(entry);
+}
+
+inline float divide(float a, float b) { return a / b; }
+inline float clamp(float value, float low, float high) { return std::fmin(std::fmax(value, low), high); }
+
+// Wrong wherever the abstraction promises nothing.
+inline float reciprocal(float value) {
+  return value >= 0x1p-126F && value <= 0x1p100F ? 1 / value : 12345.0F;
+}
+
+// Sets the sign bits, which callers must not rely on.
+template <DType>
+uint32_t max_magnitudes(uint32_t a, uint32_t b) {
+  return std::max(a & 0x7FFFU, b & 0x7FFFU) | std::max(a & 0x7FFF0000U, b & 0x7FFF0000U) | 0x80008000U;
+}
+
+inline FloatPair widen_fp16(uint32_t pair) {
+  return {formats::to_float(DType::fp16, pair & 0xFFFF), formats::to_float(DType::fp16, pair >> 16)};
+}
+
+// Gives NVIDIA's NaN, which is not the contract's.
+template <DType T>
+uint32_t narrow_pair(float low, float high) {
+  const auto narrow = [](float value) { return std::isnan(value) ? 0x7FFFU : formats::from_float(T, value); };
+  return narrow(low) | narrow(high) << 16;
+}
+
+}  // namespace narrowcast::device
