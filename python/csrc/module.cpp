@@ -1,0 +1,42 @@
+// What needs no tensors. Loading this module also registers the operators.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+
+#include "narrowcast/narrowcast.hpp"
+#include "python/csrc/errors.hpp"
+#include "python/csrc/scheme_code.hpp"
+
+namespace py = pybind11;
+using namespace narrowcast;
+using python::Number;
+using python::raise_on_error;
+
+PYBIND11_MODULE(_native, module) {
+  const BuildInfo build = build_info();
+  module.attr("version") = build.version;
+  module.attr("backend") = build.backend;
+  module.attr("architectures") = build.architectures;
+  module.attr("runtime_major") = build.runtime_major;
+
+  module.def("validate_scheme", [](int64_t code, Number code_max, Number min_scale, Number amax_limit) {
+    raise_on_error(validate(python::scheme_of(code, code_max, min_scale, amax_limit)));
+  });
+
+  module.def("presets", [] {
+    py::dict table;
+    for (const auto& [preset, scheme] : presets::all()) {
+      table[py::cast(preset)] = py::make_tuple(
+          name(scheme.format), py::make_tuple(scheme.block.rows, scheme.block.columns),
+          name(scheme.scale_format), scheme.pow2 == Pow2::none ? py::none() : py::cast(name(scheme.pow2)));
+    }
+    return table;
+  });
+
+  module.def("native_fp8", [](int index) {
+    DeviceFacts facts;
+    raise_on_error(gpu_facts(index, facts));
+    return name(facts.native_fp8);
+  });
+}

@@ -1,0 +1,32 @@
+// A scheme as the operators take it: one integer, and three optional numbers. narrowcast/_scheme.py packs it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "narrowcast/narrowcast.hpp"
+
+namespace narrowcast::python {
+
+using Number = std::optional<double>;
+
+inline std::optional<float> narrowed(Number number) {
+  return number ? std::optional(static_cast<float>(*number)) : std::nullopt;
+}
+
+inline Scheme scheme_of(int64_t code, Number code_max = {}, Number min_scale = {}, Number amax_limit = {}) {
+  const auto nibble = [code](int index) { return static_cast<uint8_t>((code >> (4 * index)) & 0xF); };
+  const auto size = [code](int shift) { return static_cast<int>((code >> shift) & 0xFFFF) - 1; };
+  return {.format = static_cast<Format>(nibble(0)),
+          .block = {size(24), size(40)},
+          .scale_format = static_cast<ScaleFormat>(nibble(1)),
+          .pow2 = static_cast<Pow2>(nibble(2)),
+          .scale_layout = static_cast<ScaleLayout>(nibble(3)),
+          .code_max = narrowed(code_max),
+          .min_scale = narrowed(min_scale),
+          .amax_limit = narrowed(amax_limit),
+          .rounding = static_cast<Rounding>(nibble(4)),
+          .zero_point = nibble(5) != 0};
+}
+
+}  // namespace narrowcast::python

@@ -1,0 +1,152 @@
+#include "python/csrc/tensors.hpp"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "python/csrc/errors.hpp"
+
+// Weak, or a torch without GPU support could not load this module. ROCm's torch has it under the same name.
+extern "C" __attribute__((weak, visibility("default"))) AOTITorchError
+aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
+
+namespace narrowcast::python {
+namespace {
+
+// Indexed by DType.
+const auto& torch_dtypes() {
+  static const std::array dtypes{-1,
+                                 aoti_torch_dtype_float32(),
+                                 aoti_torch_dtype_float16(),
+                                 aoti_torch_dtype_bfloat16(),
+                                 aoti_torch_dtype_float8_e4m3fn(),
+                                 aoti_torch_dtype_float8_e4m3fnuz(),
+                                 aoti_torch_dtype_float8_e5m2(),
+                                 torch_dtype_float8_e8m0fnu(),
+                                 aoti_torch_dtype_int8(),
+                                 aoti_torch_dtype_uint8(),
+                                 aoti_torch_dtype_int32()};
+  return dtypes;
+}
+
+template <class T>
+T get(AOTITorchError (*getter)(AtenTensorHandle, T*), const Tensor& tensor) {
+  T value{};
+  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &value));
+  return value;
+}
+
+std::string device_name(int32_t type, int32_t index) {
+  if (type == aoti_torch_device_type_cpu()) return "cpu";
+  return type == aoti_torch_device_type_cuda() ? "cuda:" + std::to_string(index) : "another kind of device";
+}
+
+}  // namespace
+
+Call::Call(const Tensor& first)
+    : device_type_(get(aoti_torch_get_device_type, first)),
+      device_index_(get(aoti_torch_get_device_index, first)) {
+  if (device_type_ != aoti_torch_device_type_cuda()) return;
+  // Unlike the library's own guard, torch's leaves no context behind on the device that it returns to.
+  if (torch::stable::accelerator::getCurrentDeviceIndex() != device_index_) guard_.emplace(device_index_);
+}
+
+TensorView Call::view(const char* name, const Tensor& tensor) const {
+  const int32_t type = get(aoti_torch_get_device_type, tensor);
+  const int32_t index = get(aoti_torch_get_device_index, tensor);
+  if (type != device_type_ || (type != aoti_torch_device_type_cpu() && index != device_index_)) {
+    refuse(std::string(name) + " is on " + device_name(type, index) + ", and the input on " +
+           device_name(device_type_, device_index_) + "; move them to one device");
+  }
+  const auto& dtypes = torch_dtypes();
+  const auto* const dtype = std::ranges::find(dtypes, get(aoti_torch_get_dtype, tensor));
+  if (dtype == dtypes.end()) {
+    refuse(std::string(name) + " has the dtype " + torch::headeronly::toString(tensor.scalar_type()) +
+           ", which narrowcast does not take; use float32 for values and int32 for counts");
+  }
+  const auto rank = static_cast<size_t>(get(aoti_torch_get_dim, tensor));
+  return {get(aoti_torch_get_data_ptr, tensor), static_cast<DType>(dtype - dtypes.begin()),
+          Dims(std::span(get(aoti_torch_get_sizes, tensor), rank)),
+          Dims(std::span(get(aoti_torch_get_strides, tensor), rank))};
+}
+
+TensorView Call::view(const char* name, const MaybeTensor& tensor) const {
+  return tensor ? view(name, *tensor) : TensorView{};
+}
+
+const Tensor& Call::copy_of(const Tensor& tensor, const TensorLayout& layout) {
+  const Tensor& copy = temporaries_.emplace_back(allocate(layout));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), tensor.get(), 0));
+  return copy;
+}
+
+TensorView Call::rows(const char* name, const Tensor& tensor) {
+  const TensorView direct = view(name, tensor);
+  if (direct.has_rows() || direct.shape.rank() == 0) return direct;
+  return view(name, copy_of(tensor, {direct.dtype, direct.shape, contiguous_strides(direct.shape)}));
+}
+
+TensorView Call::output_rows(const char* name, const Tensor& tensor) {
+  const TensorView direct = view(name, tensor);
+  for (int i = 0; i < direct.shape.rank(); ++i) {
+    if (direct.shape[i] > 1 && direct.strides[i] == 0 && tensor.numel() > 0) {
+      refuse(std::string(name) + " is expanded, so its elements overlap; give it memory of its own");
+    }
+  }
+  const TensorView result = rows(name, tensor);
+  if (result.data != direct.data) copy_back_.emplace(tensor, temporaries_.back());
+  return result;
+}
+
+TensorView Call::laid_out(const char* name, const MaybeTensor& tensor, const TensorLayout& layout) {
+  if (!tensor) return {};
+  const TensorView direct = view(name, *tensor);
+  const Dims strides = direct.shape == layout.shape ? layout.strides : contiguous_strides(direct.shape);
+  for (int i = 0; i < direct.shape.rank(); ++i) {
+    if (direct.shape[i] > 1 && direct.strides[i] != strides[i]) {
+      return view(name, copy_of(*tensor, {direct.dtype, direct.shape, strides}));
+    }
+  }
+  return direct;
+}
+
+Tensor Call::allocate(const TensorLayout& layout) const {
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(layout.shape.rank(), layout.shape.begin(), layout.strides.begin(),
+                               torch_dtypes()[static_cast<size_t>(layout.dtype)], device_type_, device_index_,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    out_of_memory("torch could not allocate " + std::to_string(layout.bytes()) + " bytes on " +
+                  device_name(device_type_, device_index_));
+  }
+  return Tensor(handle);
+}
+
+TensorView Call::allocate(const TensorLayout& layout, std::vector<Tensor>& outputs) const {
+  if (layout.dtype == DType::none) return {};
+  return layout.view(get(aoti_torch_get_data_ptr, outputs.emplace_back(allocate(layout))));
+}
+
+Context Call::context(size_t workspace_bytes) {
+  if (device_type_ == aoti_torch_device_type_cpu()) {
+    return {.parallel_for = [](int64_t count, int64_t grain, ParallelFunc body, void* state) {
+      TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, body, state));
+    }};
+  }
+  Context context{.device = Device::gpu(device_index_)};
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index_, &context.stream));
+  if (workspace_bytes > 0) {
+    // From torch's allocator on every call, so that no two streams or graphs share it.
+    const TensorView memory =
+        allocate({DType::uint8, {static_cast<int64_t>(workspace_bytes)}, {1}}, temporaries_);
+    context.workspace = {static_cast<std::byte*>(memory.data), workspace_bytes};
+  }
+  return context;
+}
+
+void Call::finish(const Status& status) {
+  raise_on_error(status);
+  if (copy_back_)
+    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy_back_->first.get(), copy_back_->second.get(), 0));
+}
+
+}  // namespace narrowcast::python

@@ -1,0 +1,55 @@
+// Between torch's tensors and the library's views, through LibTorch's stable ABI alone.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "narrowcast/narrowcast.hpp"
+
+namespace narrowcast::python {
+
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+// One operator call, on the device of its first tensor and that device's current stream.
+class Call {
+ public:
+  explicit Call(const Tensor& first);
+
+  // Each refuses a tensor on another device. `name` is for messages.
+  TensorView view(const char* name, const Tensor& tensor) const;
+  TensorView view(const char* name, const MaybeTensor& tensor) const;
+
+  // A view with rows: of the tensor itself, or of a copy where its strides allow none.
+  TensorView rows(const char* name, const Tensor& tensor);
+
+  // The same for an output; `finish` copies it back.
+  TensorView output_rows(const char* name, const Tensor& tensor);
+
+  // A view with these strides, of a copy if need be. Any other mismatch is the library's to report.
+  TensorView laid_out(const char* name, const MaybeTensor& tensor, const TensorLayout& layout);
+
+  // Adds a new tensor to `outputs`, unless the layout is absent.
+  TensorView allocate(const TensorLayout& layout, std::vector<Tensor>& outputs) const;
+  Tensor allocate(const TensorLayout& layout) const;
+
+  Context context(size_t workspace_bytes = 0);
+
+  // Throws if the operation failed.
+  void finish(const Status& status);
+
+ private:
+  const Tensor& copy_of(const Tensor& tensor, const TensorLayout& layout);
+
+  int32_t device_type_ = 0;
+  int32_t device_index_ = 0;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  std::vector<Tensor> temporaries_;
+  std::optional<std::pair<Tensor, Tensor>> copy_back_;  // to, from
+};
+
+}  // namespace narrowcast::python

@@ -1,0 +1,84 @@
+"""The types, shapes and strides that a scheme implies. As src/api/geometry.cpp, but sizes may be symbolic."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+
+from narrowcast._scheme import Scheme
+
+# In the order of the C++ DType, from 1.
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+CODE_DTYPES = {
+    "e4m3": torch.float8_e4m3fn,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+    "int4": torch.uint8,
+    "e2m1": torch.uint8,
+    "hif8": torch.uint8,
+}
+SCALE_DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "e4m3": torch.float8_e4m3fn,
+    "e8m0": torch.float8_e8m0fnu,
+}
+PACKED_FORMATS = ("int4", "e2m1")
+
+_TILES = {"tiled_128x4": (128, 4), "tiled_8x4": (8, 4), "tiled_amd": (256, 8)}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def empty(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=device)
+
+
+def _ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def _stride_of(size: int) -> int:
+    """At least 1, without the guard that `max` would put on a symbolic size."""
+    return cast(int, torch.sym_max(size, 1))
+
+
+def _dense(shape: Sequence[int]) -> Layout:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * _stride_of(size))
+    return Layout(tuple(shape), tuple(strides))
+
+
+def code_layout(shape: Sequence[int], scheme: Scheme) -> Layout:
+    return _dense([*shape[:-1], _ceil_div(shape[-1], 2) if scheme.format in PACKED_FORMATS else shape[-1]])
+
+
+def scale_layout(shape: Sequence[int], scheme: Scheme) -> Layout:
+    block_rows, block_columns = scheme.block
+    needed = 2 if block_rows > 1 else 1
+    if len(shape) < needed:
+        raise ValueError(
+            f"the shape is {list(shape)}; block {scheme.block} needs {needed} or more dimensions"
+        )
+    leading = [] if block_rows == -1 else list(shape[:-1])
+    if block_rows > 1:
+        leading[-1] = _ceil_div(leading[-1], block_rows)
+    rows = math.prod(leading)
+    columns = 1 if block_columns == -1 else _ceil_div(shape[-1], block_columns)
+
+    if scheme.scale_layout in _TILES:
+        tile_rows, tile_columns = _TILES[scheme.scale_layout]
+        return _dense(
+            [_ceil_div(rows, tile_rows) * tile_rows, _ceil_div(columns, tile_columns) * tile_columns]
+        )
+    if scheme.scale_layout == "row_major":
+        return _dense([*leading, columns])
+    pitch = rows if scheme.scale_layout == "column_major" else _ceil_div(rows, 4) * 4
+    return Layout((*leading, columns), (*_dense([*leading, 1]).strides[:-1], _stride_of(pitch)))

@@ -1,0 +1,108 @@
+"""The private operators of csrc/operators.cpp, and what the compiler needs to know about them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast import _layout
+from narrowcast._scheme import Scheme, scheme, scheme_from_code
+
+_library = torch.library.Library("narrowcast", "FRAGMENT")
+
+
+def value_shape(data: Tensor, of: Scheme, odd: bool) -> tuple[int, ...]:
+    """The shape of the values that `data` holds the codes of."""
+    if of.format not in _layout.PACKED_FORMATS:
+        return tuple(data.shape)
+    return (*data.shape[:-1], 2 * data.shape[-1] - (1 if odd else 0))
+
+
+def _empty_codes(shape: Sequence[int], of: Scheme, device: torch.device) -> Tensor:
+    return _layout.code_layout(shape, of).empty(_layout.CODE_DTYPES[of.format], device)
+
+
+def _empty_scales(shape: Sequence[int], of: Scheme, device: torch.device) -> list[Tensor]:
+    """The scale, and any zero point."""
+    dtypes = [_layout.SCALE_DTYPES[of.scale_format], *([torch.int32] if of.zero_point else [])]
+    return [_layout.scale_layout(shape, of).empty(dtype, device) for dtype in dtypes]
+
+
+def empty_parts(shape: Sequence[int], of: Scheme, device: torch.device) -> list[Tensor]:
+    """Data, scale, and any zero point or global scale: what the quantizers return."""
+    scales = _empty_scales(shape, of, device)
+    global_scale = [torch.empty(1, dtype=torch.float32, device=device)] if of.two_level else []
+    return [_empty_codes(shape, of, device), *scales, *global_scale]
+
+
+def _fake_quantize(x: Tensor, code: int, *_: Any) -> list[Tensor]:
+    return empty_parts(x.shape, scheme_from_code(code), x.device)
+
+
+def _fake_quantize_tuple(x: Tensor, code: int, _: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(_fake_quantize(x, code))
+
+
+def _fake_mutation(*_: Any) -> None:
+    return None
+
+
+def _fake_dequantize(dtype: int, data: Tensor, _: Tensor, code: int, odd: bool, *__: Any) -> Tensor:
+    return data.new_empty(
+        value_shape(data, scheme_from_code(code), odd), dtype=_layout.FLOAT_DTYPES[dtype - 1]
+    )
+
+
+def _fake_with_layout(
+    new_code: int, data: Tensor, _: Tensor, __: int, odd: bool, *rest: Tensor | None
+) -> list[Tensor]:
+    of = scheme_from_code(new_code)
+    shape = value_shape(data, of, odd)
+    offset = rest[-1]
+    offsets = [] if offset is None else [_layout.scale_layout(shape, of).empty(offset.dtype, data.device)]
+    return [*_empty_scales(shape, of, data.device), *offsets]
+
+
+def _fake_to_fnuz(data: Tensor, _: Tensor, code: int, *__: Any) -> list[Tensor]:
+    return empty_parts(data.shape, scheme(scheme_from_code(code), format="e4m3fnuz"), data.device)
+
+
+def _fake_amax(x: Tensor, code: int) -> Tensor:
+    return _empty_scales(x.shape, scheme_from_code(code), x.device)[0]
+
+
+def _fake_cast(x: Tensor, code: int, _: bool) -> Tensor:
+    return _empty_codes(x.shape, scheme_from_code(code), x.device)
+
+
+def _operator(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    operator = getattr(torch.ops.narrowcast, name).default
+    torch.library.register_fake(operator, fake, lib=_library)
+    # Nothing here is differentiable, so outputs must not inherit requires_grad.
+    _library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return operator(*arguments)
+        except RuntimeError as error:
+            # As csrc/errors.hpp words them.
+            if str(error).startswith("narrowcast: "):
+                raise ValueError(str(error)) from None
+            if str(error).startswith("narrowcast is out of memory: "):
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
+
+    return call
+
+
+quantize = _operator("quantize", _fake_quantize)
+quantize_plain = _operator("quantize_plain", _fake_quantize_tuple)
+quantize_two_level = _operator("quantize_two_level", _fake_quantize_tuple)
+quantize_out = _operator("quantize_out", _fake_mutation)
+dequantize = _operator("dequantize", _fake_dequantize)
+dequantize_out = _operator("dequantize_out", _fake_mutation)
+with_layout = _operator("with_layout", _fake_with_layout)
+to_fnuz = _operator("to_fnuz", _fake_to_fnuz)
+amax = _operator("amax", _fake_amax)
+cast = _operator("cast", _fake_cast)

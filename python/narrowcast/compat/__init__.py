@@ -1,0 +1,8 @@
+"""Other libraries' interfaces over narrowcast's kernels.
+
+Where the original multiplies by an approximate reciprocal, our division can differ by one code at a tie.
+"""
+
+from narrowcast.compat import aiter, tokenspeed, trtllm
+
+__all__ = ["aiter", "tokenspeed", "trtllm"]

@@ -1,0 +1,35 @@
+import torch
+
+PARTS = ("data", "scale", "zero_point", "global_scale", "offset")
+
+
+def raw(tensor):
+    """A tensor's bytes in logical order, on the CPU."""
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    return dense.reshape(-1).view(torch.uint8)
+
+
+def assert_same_bytes(actual, expected):
+    assert actual.shape == expected.shape
+    assert actual.dtype == expected.dtype
+    assert torch.equal(raw(actual), raw(expected))
+
+
+def assert_same_quantized(actual, expected):
+    assert (actual.scheme, actual.shape, actual.dtype) == (expected.scheme, expected.shape, expected.dtype)
+    for name in PARTS:
+        assert (getattr(actual, name) is None) == (getattr(expected, name) is None), name
+        if getattr(expected, name) is not None:
+            assert_same_bytes(getattr(actual, name), getattr(expected, name))
+
+
+def randn(*shape, device="cpu", dtype=torch.bfloat16):
+    return torch.randn(*shape).to(device, dtype)
+
+
+def poison(q):
+    """Fills the memory behind a Quantized with 0x7F."""
+    for name in PARTS:
+        if getattr(q, name) is not None:
+            getattr(q, name).untyped_storage().fill_(0x7F)
+    return q
