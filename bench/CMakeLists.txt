@@ -1,0 +1,14 @@
+find_package(benchmark REQUIRED)
+
+add_executable(narrowcast-bench command_line.cpp floor.cpp main.cpp report.cpp workload.cpp)
+narrowcast_configure(narrowcast-bench)
+target_link_libraries(narrowcast-bench PRIVATE narrowcast_platform benchmark::benchmark)
+if(NOT NC_BACKEND STREQUAL "none")
+  narrowcast_add_device_source(narrowcast-bench ${NC_KERNEL_LANGUAGE} floor_kernel.cpp)
+  target_compile_definitions(narrowcast-bench PRIVATE NC_BENCH_GPU)
+endif()
+install(TARGETS narrowcast-bench)
+
+if(NARROWCAST_TESTS)
+  add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x1000)
+endif()

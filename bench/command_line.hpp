@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "narrowcast/narrowcast.hpp"
+#include "narrowcast/plan/plan.hpp"
+
+namespace narrowcast::bench {
+
+struct Operation {
+  enum class Kind : uint8_t { quantize, given_scale, given_global_scale, dequantize };
+
+  std::string name;
+  Scheme scheme;
+  Kind kind = Kind::quantize;
+};
+
+struct Shape {
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+struct Variant {
+  std::string name;  // empty for the planner's own choice
+  plan::Choices choices{};
+};
+
+struct Options {
+  std::vector<Operation> operations{};
+  std::vector<Shape> shapes{};  // empty for the standard ones
+  std::vector<Variant> variants{};
+  DType dtype = DType::bf16;
+  std::optional<Device> device{};
+  bool plain_launch = false;
+};
+
+extern const char* const kUsage;
+
+// Takes what Google Benchmark has left. Throws std::invalid_argument.
+Options parse(std::span<char*> arguments);
+
+std::vector<Shape> standard_shapes();
+
+}  // namespace narrowcast::bench

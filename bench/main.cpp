@@ -1,0 +1,107 @@
+#include <benchmark/benchmark.h>
+
+#include <cstdio>
+#include <exception>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bench/command_line.hpp"
+#include "bench/report.hpp"
+#include "bench/workload.hpp"
+
+namespace narrowcast::bench {
+namespace {
+
+class Runner {
+ public:
+  explicit Runner(Options options) : options_(std::move(options)) {
+    device_ = options_.device.value_or(gpu_count() > 0 ? Device::gpu(0) : Device::cpu());
+    DeviceFacts facts{.name = "CPU, one thread"};
+    if (device_.is_gpu()) {
+      support::require(gpu_facts(device_.index, facts));
+    } else if (!options_.device) {
+      std::printf("Using the CPU: %s\n", gpu_facts(0, facts).message().c_str());
+    }
+    const char* launch = facts.dependent_launch && !options_.plain_launch ? "dependent" : "plain";
+    const std::string dtype(name(options_.dtype));
+    std::printf("%s; %s values; %s launches\n\n", facts.name.c_str(), dtype.c_str(), launch);
+    benchmark::AddCustomContext("device", facts.name);
+    benchmark::AddCustomContext("dtype", dtype);
+    benchmark::AddCustomContext("launch", launch);
+
+    if (!options_.shapes.empty()) return;
+    options_.shapes = standard_shapes();
+    if (!device_.is_gpu()) std::erase_if(options_.shapes, [](Shape shape) { return shape.rows > 1024; });
+  }
+
+  bool run() {
+    for (const Operation& operation : options_.operations) {
+      for (const Shape shape : options_.shapes) {
+        for (const Variant& variant : options_.variants) add(operation, shape, variant);
+      }
+    }
+    TableReporter reporter;
+    benchmark::RunSpecifiedBenchmarks(&reporter);
+    return !failed_;
+  }
+
+ private:
+  void add(const Operation& operation, Shape shape, const Variant& variant) {
+    const std::string key =
+        operation.name + "/" + std::to_string(shape.rows) + "x" + std::to_string(shape.columns);
+    const std::string suffix = variant.name.empty() ? "" : "/" + variant.name;
+    const auto body = [=, this](benchmark::State& state) {
+      state.SetLabel(operation.name + suffix);
+      try {
+        if (key != workload_key_) workload_.reset();
+        if (!workload_) workload_.emplace(device_, operation, shape, options_.dtype);
+        workload_key_ = key;
+        measure(state, *workload_, variant.choices);
+      } catch (const std::exception& error) {
+        std::fprintf(stderr, "%s%s: %s\n", key.c_str(), suffix.c_str(), error.what());
+        state.SkipWithError(error.what());
+        failed_ = true;
+      }
+    };
+    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns it
+    benchmark::RegisterBenchmark((key + suffix).c_str(), body)
+        ->UseManualTime()
+        ->Iterations(1)
+        ->Unit(benchmark::kMicrosecond);
+  }
+
+  static void measure(benchmark::State& state, Workload& workload, const plan::Choices& choices) {
+    workload.check(choices);
+    const double floor = workload.floor_time(choices.plain_launch);
+    const double time = workload.time(choices);
+    while (state.KeepRunning()) state.SetIterationTime(time * 1e-6);
+    state.counters["us"] = time;
+    state.counters["GB/s"] = static_cast<double>(workload.bytes_moved()) / time / 1000;
+    state.counters["floor_us"] = floor;
+    state.counters["ratio"] = time / floor;
+  }
+
+  Options options_;
+  Device device_;
+  std::optional<Workload> workload_;  // kept for the variants of one operation and shape
+  std::string workload_key_;
+  bool failed_ = false;
+};
+
+}  // namespace
+}  // namespace narrowcast::bench
+
+int main(int argc, char** argv) {
+  using namespace narrowcast::bench;
+  benchmark::Initialize(&argc, argv, [] { std::fputs(kUsage, stdout); });
+  try {
+    return Runner(parse({argv + 1, argv + argc})).run() ? 0 : 1;
+  } catch (const std::invalid_argument& error) {
+    std::fprintf(stderr, "narrowcast-bench: %s\n\n%s", error.what(), kUsage);
+    return 2;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "narrowcast-bench: %s\n", error.what());
+    return 1;
+  }
+}
