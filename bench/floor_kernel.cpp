@@ -16,7 +16,7 @@ NC_KERNEL void move_bytes(const FloorArgs args) {
   device::wait_for_inputs();
   if (unit >= args.units) return;
   if constexpr (WritesValues) {
-    const uint64_t bits = device::load<Codes>(codes);
+    const auto bits = uint64_t{device::load<Codes>(codes)};
     const auto low = static_cast<uint32_t>(bits);
     const auto high = static_cast<uint32_t>(bits >> 32);
     device::store(values, device::Words<4>{{low, high + 1, ~low, high ^ low}});

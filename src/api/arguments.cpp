@@ -151,8 +151,8 @@ void Arguments::workspace(std::span<std::byte> workspace, size_t needed) {
       1);
 }
 
-bool Arguments::Footprint::overlaps(const Footprint& other) const {
-  if (other.begin < begin) return other.overlaps(*this);
+bool Arguments::Footprint::reaches(const Footprint& other) const {
+  if (other.begin < begin) return false;
   const uint64_t distance = other.begin - begin;
   if (distance >= (count - 1) * pitch + width) return false;
   // Column slices of one buffer interleave without touching.
@@ -166,7 +166,7 @@ Status Arguments::finish() {
   for (const Footprint& output : all) {
     if (output.access != Access::write) continue;
     for (const Footprint& other : all) {
-      if (&other != &output && output.overlaps(other)) {
+      if (&other != &output && (output.reaches(other) || other.reaches(output))) {
         return invalid(output.name, " overlaps ", other.name,
                        " in memory; give each output memory of its own");
       }

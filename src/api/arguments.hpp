@@ -64,7 +64,8 @@ class Arguments {
     uint64_t count = 1;
     Access access = Access::read;
 
-    bool overlaps(const Footprint& other) const;
+    // Whether `other` begins no lower, and may share a byte with this.
+    bool reaches(const Footprint& other) const;
   };
 
   bool check_type(std::string_view name, const TensorView& view, DType expected);

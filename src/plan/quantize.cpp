@@ -193,7 +193,7 @@ class Planner {
   }
 
   // An empty row still has a slot, to write its scale.
-  void spread_over_elements(Step& step, const QuantizeProblem& problem) const {
+  static void spread_over_elements(Step& step, const QuantizeProblem& problem) {
     spread(step, problem.x.rows,
            std::max<int64_t>(1, ceil_div(problem.x.columns, kInstances[step.instance].width)));
   }

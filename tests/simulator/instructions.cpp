@@ -60,14 +60,13 @@ const Model kE2m1(2, 1, 1, 0x7, 0x7);
 
 const Isa& isa() { return simulator::position.isa; }
 
-const Model& offered(bool present, const Model& model) {
+const Model& offered(bool present, const Model* model) {
   if (!present) simulator::fault("the target lacks this conversion instruction");
-  return model;
+  return *model;
 }
 
-const Model& amd_model(const Model& fnuz, const Model& ocp) {
-  return isa().amd_fnuz ? fnuz : offered(isa().amd_ocp, ocp);
-}
+const Model& amd_fp8() { return isa().amd_fnuz ? kE4m3Fnuz : offered(isa().amd_ocp, &kE4m3); }
+const Model& amd_bf8() { return isa().amd_fnuz ? kE5m2Fnuz : offered(isa().amd_ocp, &kE5m2); }
 
 uint32_t encode_pair(const Model& model, int bits, float low, float high, bool saturate) {
   return model.encode(low, saturate) | model.encode(high, saturate) << bits;
@@ -92,19 +91,19 @@ uint32_t replace_part(uint32_t word, int part, int bits, uint32_t value) {
 namespace ptx {
 
 uint16_t cvt_e4m3x2_f32(float high, float low) {
-  return encode_pair(offered(isa().ptx_fp8, kE4m3), 8, low, high, true);
+  return encode_pair(offered(isa().ptx_fp8, &kE4m3), 8, low, high, true);
 }
 uint16_t cvt_e5m2x2_f32(float high, float low) {
-  return encode_pair(offered(isa().ptx_fp8, kE5m2), 8, low, high, true);
+  return encode_pair(offered(isa().ptx_fp8, &kE5m2), 8, low, high, true);
 }
 uint32_t cvt_e2m1x2_f32(float high, float low) {
-  return encode_pair(offered(isa().ptx_fp4, kE2m1), 4, low, high, true);
+  return encode_pair(offered(isa().ptx_fp4, &kE2m1), 4, low, high, true);
 }
 uint32_t cvt_f16x2_e4m3x2(uint16_t pair) {
-  return as_fp16(decode_pair(offered(isa().ptx_fp8, kE4m3), 8, pair));
+  return as_fp16(decode_pair(offered(isa().ptx_fp8, &kE4m3), 8, pair));
 }
 uint32_t cvt_f16x2_e2m1x2(uint32_t pair) {
-  return as_fp16(decode_pair(offered(isa().ptx_fp4, kE2m1), 4, pair));
+  return as_fp16(decode_pair(offered(isa().ptx_fp4, &kE2m1), 4, pair));
 }
 
 uint32_t cvt_pack_s8_f32(float high, float low, uint32_t upper) {
@@ -123,27 +122,27 @@ namespace amdgcn {
 
 template <int Part>
 uint32_t cvt_pk_fp8_f32(float low, float high, uint32_t word) {
-  return replace_part(word, Part, 16, encode_pair(amd_model(kE4m3Fnuz, kE4m3), 8, low, high, false));
+  return replace_part(word, Part, 16, encode_pair(amd_fp8(), 8, low, high, false));
 }
 
 template <int Part>
 uint32_t cvt_pk_bf8_f32(float low, float high, uint32_t word) {
-  return replace_part(word, Part, 16, encode_pair(amd_model(kE5m2Fnuz, kE5m2), 8, low, high, false));
+  return replace_part(word, Part, 16, encode_pair(amd_bf8(), 8, low, high, false));
 }
 
 template <int Part>
 FloatPair cvt_pk_f32_fp8(uint32_t word) {
-  return decode_pair(amd_model(kE4m3Fnuz, kE4m3), 8, word >> (16 * Part));
+  return decode_pair(amd_fp8(), 8, word >> (16 * Part));
 }
 
 template <int Part>
 uint32_t cvt_pk_fp4_f32(float low, float high, uint32_t word) {
-  return replace_part(word, Part, 8, encode_pair(offered(isa().amd_fp4, kE2m1), 4, low, high, true));
+  return replace_part(word, Part, 8, encode_pair(offered(isa().amd_fp4, &kE2m1), 4, low, high, true));
 }
 
 template <int Part>
 FloatPair cvt_pk_f32_fp4(uint32_t word) {
-  return decode_pair(offered(isa().amd_fp4, kE2m1), 4, word >> (8 * Part));
+  return decode_pair(offered(isa().amd_fp4, &kE2m1), 4, word >> (8 * Part));
 }
 
 template uint32_t cvt_pk_fp8_f32<0>(float, float, uint32_t);

@@ -67,8 +67,8 @@ class Machine {
   }
 
   bool is_mapped(const std::byte* address, size_t size) const {
-    auto after = memory.upper_bound(address);
-    return after != memory.begin() && address + size <= (--after)->second;
+    const auto after = memory.upper_bound(address);
+    return after != memory.begin() && address + size <= std::prev(after)->second;
   }
 
   std::map<const std::byte*, const std::byte*> memory;  // from each range's start to its end

@@ -84,9 +84,10 @@ NC_DEVICE BlockScale dynamic_scale(const QuantizeArgs& args, Extent extent, floa
 
   const uint32_t bits = dtype == DType::e8m0 ? exponent_field : stored_bits(dtype, scale);
   const float stored = device::to_float(dtype, bits);
+  const float divisor = dtype == DType::e4m3 ? stored * global_scale : stored;
   const float nan = formats::float_of(formats::kNanBits);
   BlockScale result{.bits = finite ? bits : formats::from_float(dtype, nan),
-                    .divisor = finite ? (dtype == DType::e4m3 ? stored * global_scale : stored) : nan,
+                    .divisor = finite ? divisor : nan,
                     .blank = !finite};
   if (rule.zero_point && finite) {
     const float lowest = formats::lowest_value(rule.format);

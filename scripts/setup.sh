@@ -1,0 +1,53 @@
+# Sourced by the other scripts: set-up that is skipped where it is already done.
+# shellcheck shell=bash
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+heading() { printf '\n== %s\n' "$*"; }
+
+# Installs Debian packages. Elsewhere, CMake names whatever is missing.
+need_packages() {
+  command -v dpkg-query >/dev/null || return 0
+  local package missing=() root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || root=(sudo)
+  heading "Installing ${missing[*]}"
+  "${root[@]}" apt-get update -qq &&
+    "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+pip_install() { python -m pip install --quiet --disable-pip-version-check "$@"; }
+
+# Activates .venv, with all that building the Python package needs.
+need_python() {
+  command -v c++ >/dev/null || need_packages g++
+  command -v "${PYTHON:=python3}" >/dev/null || need_packages python3
+  "$PYTHON" -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+  "$PYTHON" -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
+    need_packages python3-dev
+  if [[ ! -x .venv/bin/pip ]]; then
+    "$PYTHON" -m venv .venv
+    # A torch that is already installed was chosen for this machine's GPU, so the new environment borrows it.
+    "$PYTHON" -c 'import importlib.util as u, os; s = u.find_spec("torch"); s and print(os.path.dirname(os.path.dirname(s.origin)))' \
+      >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+  fi
+  # shellcheck source=/dev/null
+  source .venv/bin/activate
+  pip_install 'torch>=2.11' numpy 'scikit-build-core>=0.11' 'pybind11>=2.13' 'cmake>=3.25' ninja
+}
+
+install_package() {
+  heading "Building and installing narrowcast"
+  pip_install --no-build-isolation --no-deps --config-settings=build-dir=build/python .
+}
+
+# build FOLDER [CMAKE OPTION...]
+build() {
+  local folder=build/$1
+  shift
+  cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON "$@"
+  cmake --build "$folder" --parallel "$(nproc)"
+}
