@@ -141,8 +141,7 @@ class Planner {
   void add_with_padding(Step step) {
     const auto padding_blocks =
         static_cast<uint64_t>(ceil_div(static_cast<int64_t>(step.args.padding.cells), step.threads));
-    step.args.grid.blocks =
-        std::max(step.args.grid.blocks, std::min<uint64_t>(padding_blocks, facts_.multiprocessors));
+    step.args.grid.blocks += std::min<uint64_t>(padding_blocks, uint64_t{2} * facts_.multiprocessors);
     plan_.add(step);
   }
 

@@ -53,8 +53,12 @@ kernels::Padding padding_of(const formats::ScaleGrid& grid) {
   if (!formats::is_tiled(grid.layout)) return {};
   const uint32_t right_width = grid.padded_columns - grid.columns;
   const uint64_t right_cells = uint64_t{grid.rows} * right_width;
-  return {right_cells + uint64_t{grid.padded_rows - grid.rows} * grid.padded_columns, right_cells,
-          formats::IndexDivisor(right_width), formats::IndexDivisor(grid.padded_columns)};
+  const uint32_t full_rows = grid.rows / grid.tile_rows() * grid.tile_rows();
+  return {.cells = right_cells + uint64_t{grid.padded_rows - full_rows} * grid.padded_columns,
+          .right_cells = right_cells,
+          .last_rows_offset = uint64_t{full_rows} * grid.padded_columns,
+          .right_width = formats::IndexDivisor(right_width),
+          .tiles_across = formats::IndexDivisor(grid.padded_columns / grid.tile_columns())};
 }
 
 }  // namespace

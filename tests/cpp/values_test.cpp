@@ -165,6 +165,11 @@ TEST_P(KnownValues, FiniteInputComesBackFinite) {
   EXPECT_THAT(dequantized(q, DType::fp16), Each(65504));
 }
 
+TEST_P(KnownValues, ScalesWhoseProductOverflowsSaturate) {
+  const Result q{presets::nvfp4, {8}, Bytes(4, 0x90), {0x7E}, {}, bytes_of(DType::fp32, {1e37})};
+  EXPECT_THAT(dequantized(q, DType::fp16), ElementsAre(0, -65504, 0, -65504, 0, -65504, 0, -65504));
+}
+
 TEST_P(KnownValues, FnuzConversionMendsTheSpecialBytes) {
   const Result q =
       run_to_fnuz(device(), {presets::fp8_tensor, {4}, {0x80, 0x38, 0x7E, 0x7F}, bytes_of(DType::fp32, {1})});

@@ -74,7 +74,9 @@ NC_INLINE constexpr uint32_t from_float(DType dtype, float value) {
 
 // code * (scale * global_scale), which stays within `dtype` unless a factor is not finite.
 NC_INLINE constexpr float dequantized(float code, float scale, float global_scale, DType dtype) {
-  const float value = code * (scale * global_scale);
+  // The scales' product may overflow, and zero times that must not be NaN.
+  const float product = code * (scale * global_scale);
+  const float value = is_nan(product) ? code * scale * global_scale : product;
   const bool finite = larger(magnitude_bits(code),
                              larger(magnitude_bits(scale), magnitude_bits(global_scale))) < kInfinityBits;
   return finite ? smaller(larger(value, -largest_finite(dtype)), largest_finite(dtype)) : value;

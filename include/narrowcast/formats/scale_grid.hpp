@@ -81,7 +81,7 @@ struct ScaleGrid {
         columns(scale_columns),
         padded_rows(rows),
         padded_columns(columns) {
-    const auto up = [](uint32_t count, int multiple) {
+    const auto up = [](uint32_t count, uint32_t multiple) {
       return static_cast<uint32_t>(round_up(count, multiple));
     };
     switch (layout) {
@@ -92,7 +92,24 @@ struct ScaleGrid {
       case ScaleLayout::tiled_8x4: padded_rows = up(rows, 8); break;
       case ScaleLayout::tiled_amd: padded_rows = up(rows, 256); break;
     }
-    if (is_tiled(layout)) padded_columns = up(columns, layout == ScaleLayout::tiled_amd ? 8 : 4);
+    if (is_tiled(layout)) padded_columns = up(columns, tile_columns());
+  }
+
+  // A tiled layout is tiles of this size, each dense in memory, in row-major order.
+  NC_INLINE constexpr uint32_t tile_rows() const {
+    if (layout == ScaleLayout::tiled_128x4) return 128;
+    return layout == ScaleLayout::tiled_8x4 ? 8 : 32;
+  }
+
+  NC_INLINE constexpr uint32_t tile_columns() const { return layout == ScaleLayout::tiled_amd ? 8 : 4; }
+
+  // The row that an offset in a tiled layout belongs to.
+  NC_INLINE constexpr uint32_t row_at(uint64_t at, const IndexDivisor& tiles_across) const {
+    const auto low = static_cast<uint32_t>(at);
+    if (layout == ScaleLayout::tiled_128x4)
+      return tiles_across.divide(at / 512).quotient * 128 + low / 4 % 4 * 32 + low / 16 % 32;
+    if (layout == ScaleLayout::tiled_8x4) return tiles_across.divide(at / 32).quotient * 8 + low / 4 % 8;
+    return tiles_across.divide(at / 256).quotient * 32 + low % 2 * 16 + low / 4 % 16;
   }
 
   NC_INLINE constexpr uint64_t offset(Cell scale) const {

@@ -67,12 +67,14 @@ struct ScaleRule {
   bool amax_only = false;
 };
 
-// The cells of a tiled layout that hold no scale: first those right of the scales, then those below.
+// The cells of a tiled layout that may be padding: those right of the scales, and then all from the first
+// row of tiles that is not full.
 struct Padding {
   uint64_t cells = 0;
   uint64_t right_cells = 0;
+  uint64_t last_rows_offset = 0;
   formats::IndexDivisor right_width{};
-  formats::IndexDivisor full_width{};
+  formats::IndexDivisor tiles_across{};
 };
 
 // Partial maxima are read four at a time. With zero points, those of the negative values follow.

@@ -14,10 +14,6 @@ using formats::Cell;
 
 NC_DEVICE uint64_t block_number(const Grid& grid) { return grid.first_block + device::block_index(); }
 
-NC_DEVICE uint64_t thread_number(const Grid& grid) {
-  return block_number(grid) * device::block_size() + device::thread_index();
-}
-
 // The first element of each of this thread's packs. A wave's packs are neighbours, so its accesses coalesce.
 // Cells past the end of a row or of the tensor are the caller's to mask.
 template <class R>

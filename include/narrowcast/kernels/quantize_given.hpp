@@ -48,7 +48,7 @@ NC_DEVICE void quantize_given(QuantizeArgs args) {
     writer.store(scale);
     Encoder<R>(args, scale, pack.extent(false)).template store<1>(&pack, slots);
   }
-  store_margins(args, global_scale);
+  store_margins(args);
 }
 
 template <class R>
@@ -57,7 +57,7 @@ NC_KERNEL void quantize_given_scale(const QuantizeArgs arguments) {
 }
 
 template <class R>
-NC_KERNEL void quantize_given_amax(const QuantizeArgs arguments) {
+NC_ROOMY_KERNEL void quantize_given_amax(const QuantizeArgs arguments) {
   quantize_given<R, Family::given_amax>(R::pin(arguments));
 }
 

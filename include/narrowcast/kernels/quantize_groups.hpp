@@ -29,13 +29,13 @@ NC_KERNEL void quantize_groups(const QuantizeArgs arguments) {
   device::wait_for_inputs();
   const auto pack = PackOf<R>::load(args.x, slots[0]);
   const float global_scale = device::load_global_scale(args.given_global_scale);
-  store_margins(args, global_scale);
 
   const bool two_sided = args.rule.zero_point;
   const Extent extent = pack.extent(two_sided).across_lanes(lanes, two_sided);
   const BlockScale scale = dynamic_scale<R>(args, extent, global_scale);
   writer.store(scale);
   Encoder<R>(args, scale, extent).template store<1>(&pack, slots);
+  store_margins(args);
 }
 
 }  // namespace narrowcast::kernels

@@ -90,7 +90,7 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
     const auto pack = PackOf<R>::load(args.x, slot);
     encoder.template store<1>(&pack, &slot);
   }
-  store_margins(args, global_scale);
+  store_margins(args);
 }
 
 template <class R>

@@ -131,20 +131,29 @@ class ScaleWriter {
 };
 
 // The outputs that belong to no block: a given global scale's copy, and a tiled layout's padding.
-NC_DEVICE void store_margins(const QuantizeArgs& args, float global_scale) {
-  const uint64_t thread = thread_number(args.grid);
-  const Padding& padding = args.padding;
-  const uint64_t cells = formats::is_tiled(args.scale_grid.layout) ? padding.cells : 0;
-  NC_NO_UNROLL
-  for (uint64_t i = thread; i < cells; i += args.grid.blocks * device::block_size()) {
-    const bool right = i < padding.right_cells;
-    const auto [row, column] =
-        right ? padding.right_width.divide(i) : padding.full_width.divide(i - padding.right_cells);
-    const Cell cell =
-        right ? Cell{row, args.scale_grid.columns + column} : Cell{args.scale_grid.rows + row, column};
-    device::store(args.out_scale.data + args.scale_grid.offset(cell), uint8_t{0});
+// The last blocks take them, since a plan may add some for the padding alone.
+NC_DEVICE void store_margins(const QuantizeArgs& args) {
+  const uint64_t thread =
+      (args.grid.blocks - 1 - block_number(args.grid)) * device::block_size() + device::thread_index();
+  if (args.out_global_scale && thread == 0) {
+    device::store(args.out_global_scale.data, device::load_global_scale(args.given_global_scale));
   }
-  if (args.out_global_scale && thread == 0) device::store(args.out_global_scale.data, global_scale);
+  const formats::ScaleGrid& grid = args.scale_grid;
+  if (!formats::is_tiled(grid.layout)) return;
+  const Padding& padding = args.padding;
+  const uint64_t threads = args.grid.blocks * device::block_size();
+  NC_NO_UNROLL
+  for (uint64_t i = thread; i < padding.cells; i += threads) {
+    if (i < padding.right_cells) {
+      const auto [row, column] = padding.right_width.divide(i);
+      device::store(args.out_scale.data + grid.offset({row, grid.columns + column}), uint8_t{0});
+    } else {
+      // In the order of memory: bytes scattered from many waves would queue for the same cache lines.
+      const uint64_t offset = padding.last_rows_offset + (i - padding.right_cells);
+      if (grid.row_at(offset, padding.tiles_across) >= grid.rows)
+        device::store(args.out_scale.data + offset, uint8_t{0});
+    }
+  }
 }
 
 }  // namespace narrowcast::kernels
