@@ -17,6 +17,12 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
+// Inductor cannot compile a mutating call that has an e8m0 argument, so such scales may come as bytes.
+TensorView as_scales(TensorView view, const Scheme& scheme) {
+  if (scheme.scale_format == ScaleFormat::e8m0 && view.dtype == DType::uint8) view.dtype = DType::e8m0;
+  return view;
+}
+
 // A quantized tensor as its operator arguments. `odd` says that the last byte of a row holds one code.
 #define NC_QUANTIZED_SCHEMA                                                                             \
   "Tensor data, Tensor scale, int scheme, bool odd, Tensor? zero_point, Tensor? global_scale, Tensor? " \
@@ -38,7 +44,7 @@ struct QuantizedArguments {
       q.shape.back() = 2 * q.shape.back() - (odd ? 1 : 0);
     raise_on_error(validate(q.shape, q.scheme));
     const TensorLayout scales = quantized_layout(q.shape, q.scheme).scale;
-    q.scale = call.laid_out("q.scale", scale, scales);
+    q.scale = as_scales(call.laid_out("q.scale", scale, scales), q.scheme);
     q.zero_point = call.laid_out("q.zero_point", zero_point, scales);
     q.global_scale = call.view("q.global_scale", global_scale);
     q.offset = call.laid_out("q.offset", offset, scales);
@@ -70,14 +76,15 @@ struct QuantizeArguments {
 
   void run(Call& call, const TensorView& x, const QuantizedView& q) const {
     const TensorLayout scales{q.scale.dtype, q.scale.shape, q.scale.strides};
-    const QuantizeOptions options{.scale = call.laid_out("scale", scale, scales),
+    const QuantizeOptions options{.scale = as_scales(call.laid_out("scale", scale, scales), q.scheme),
                                   .zero_point = call.laid_out("zero_point", zero_point, scales),
                                   .global_scale = call.view("global_scale", global_scale),
                                   .scale_value = narrowed(scale_value),
                                   .amax = call.laid_out("amax", amax, {}),
                                   .channel_scale = call.laid_out("channel_scale", channel_scale, {}),
                                   .num_rows = call.view("num_rows", num_rows)};
-    const bool measures = !scale && !scale_value && !amax && !global_scale;
+    const bool measures =
+        !scale && !scale_value && !amax && (!global_scale || q.scheme.block == Block::tensor());
     const Context context = call.context(measures ? quantize_workspace_size(x, q.scheme) : 0);
     if (!x_scale) return call.finish(quantize(context, x, q, options));
     const QuantizedView codes{
@@ -124,8 +131,8 @@ struct QuantizeOperators {
     const TensorView values = call.rows("x", x);
     arguments.run(call, values,
                   {arguments.scheme(scheme), values.shape, call.output_rows("out.data", data),
-                   call.view("out.scale", scale), call.view("out.zero_point", zero_point),
-                   call.view("out.global_scale", global_scale)});
+                   as_scales(call.view("out.scale", scale), scheme_of(scheme)),
+                   call.view("out.zero_point", zero_point), call.view("out.global_scale", global_scale)});
   }
 };
 

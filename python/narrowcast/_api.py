@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowcast import _ops
-from narrowcast._checks import as_tensor, check_float_dtype, check_values, describe
+from narrowcast._checks import as_tensor, check_fits, check_float_dtype, check_values, describe, mark_written
 from narrowcast._layout import FLOAT_DTYPES, PACKED_FORMATS, SCALE_DTYPES
 from narrowcast._library import native
 from narrowcast._quantized import Quantized, from_parts
@@ -47,7 +47,8 @@ def quantize(
         dtype = fp8.dtype
     odd = of.format in PACKED_FORMATS and values.dim() > 0 and bool(values.shape[-1] % 2 == 1)
     scale_value = None
-    if type(scale) is float and of.block[0] == -1 and of.scale_format == "fp32" and not of.zero_point:
+    if type(scale) is float and _takes_by_value(of):
+        check_fits("scale", scale, torch.float32)
         scale, scale_value = None, scale
     elif scale is not None:
         scale = as_tensor("scale", scale, (SCALE_DTYPES[of.scale_format],), values)
@@ -68,7 +69,7 @@ def quantize(
     arguments = (
         values,
         of._code,
-        scale,
+        None if scale is None else _for_mutating_call(scale),
         scale_value,
         global_scale,
         None if zero_point is None else as_tensor("zero_point", zero_point, (torch.int32,), values),
@@ -83,9 +84,25 @@ def quantize(
     if out is None:
         return from_parts(_ops.quantize(*arguments), of, dtype, odd)
     _check_out(out, of, values)
-    _ops.quantize_out(out.data, out.scale, out.zero_point, out.global_scale, *arguments)
+    _ops.quantize_out(out.data, _for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
+    mark_written(out.data, out.scale)
     out.dtype = dtype
     return out
+
+
+def _for_mutating_call(scale: Tensor) -> Tensor:
+    """Inductor cannot compile one that has an e8m0 argument."""
+    return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
+
+
+def _takes_by_value(of: Scheme) -> bool:
+    # The compiler would make a new graph for each value.
+    return (
+        of.block[0] == -1
+        and of.scale_format == "fp32"
+        and not of.zero_point
+        and not torch.compiler.is_compiling()
+    )
 
 
 def _fp8_codes(x: Any) -> tuple[Tensor, Quantized]:
@@ -125,7 +142,9 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32, *, out: Tensor 
     check_values("out", out)
     if dtype not in (out.dtype, torch.float32):
         raise TypeError(f"dtype is {dtype}, and out is {out.dtype}; make them agree, or leave dtype out")
-    _ops.dequantize_out(out, *q._arguments())
+    data, scale, *others = q._arguments()
+    _ops.dequantize_out(out, data, _for_mutating_call(scale), *others)
+    mark_written(out)
     return out
 
 
@@ -140,6 +159,8 @@ def amax(x: Tensor, block: tuple[int, int] = (-1, -1)) -> Tensor:
 def cast(x: Tensor, format: Format, *, saturate: bool = True) -> Tensor:
     """The codes of `x` with no scale. Without `saturate`, overflow gives infinity, or else NaN."""
     check_values("x", x)
+    if not isinstance(saturate, bool):
+        raise TypeError(f"saturate is {saturate!r}; it must be True or False")
     result: Tensor = _ops.cast(x, (_BY_FORMAT.get(format) or Scheme(format, (-1, -1)))._code, saturate)
     return result
 

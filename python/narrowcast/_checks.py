@@ -1,5 +1,6 @@
-"""Type checks that several entry points share."""
+"""Checks that several entry points share."""
 
+import math
 from typing import Any
 
 import torch
@@ -33,12 +34,34 @@ def as_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], beside: Te
         # Checkpoints and other libraries keep one-byte floats as bytes.
         if value.dtype == torch.uint8 and dtypes[0].is_floating_point and dtypes[0].itemsize == 1:
             return value.view(dtypes[0])
-    elif isinstance(value, int) and not dtypes[0].is_floating_point:
-        if not -(2**31) <= value < 2**31:
+    elif isinstance(value, int | torch.SymInt) and not dtypes[0].is_floating_point:
+        if not torch.compiler.is_compiling() and not -(2**31) <= value < 2**31:
             raise ValueError(f"{name} is {value}; it must fit in int32")
         return torch.full((1,), value, dtype=dtypes[0], device=beside.device)
-    elif isinstance(value, int | float) and dtypes[0].is_floating_point:
+    elif isinstance(value, int | float | torch.SymFloat) and dtypes[0].is_floating_point:
+        if torch.compiler.is_compiling():
+            # Unlike an argument of `full`, a factor may change from call to call without a new graph.
+            return torch.ones(1, dtype=torch.float32, device=beside.device).mul(value).to(dtypes[0])
+        check_fits(name, float(value), dtypes[0])
         return torch.full((1,), value, dtype=torch.float32, device=beside.device).to(dtypes[0])
     raise TypeError(
         f"{name} is {describe(value)}; it must be a {' or '.join(map(str, dtypes))} tensor, or a number"
     )
+
+
+def check_fits(name: str, value: float, dtype: torch.dtype) -> None:
+    """Refuses a number that `dtype` would do more to than round."""
+    info = torch.finfo(dtype)
+    if dtype == torch.float8_e8m0fnu:
+        if not math.isnan(value) and not (info.min <= value <= info.max and math.frexp(value)[0] == 0.5):
+            raise ValueError(f"{name} is {value}; {dtype} holds only powers of two from 2^-127 to 2^127")
+    elif math.isfinite(value) and value != 0 and not info.tiny * info.eps <= abs(value) <= info.max:
+        raise ValueError(
+            f"{name} is {value}, which {dtype} cannot hold; use a wider type or a number in its range"
+        )
+
+
+def mark_written(*tensors: Tensor) -> None:
+    """Lets autograd notice if one of these was saved for a backward pass. Compiled code does so itself."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensors)

@@ -46,7 +46,8 @@ def _ceil_div(count: int, size: int) -> int:
 
 def _stride_of(size: int) -> int:
     """At least 1, without the guard that `max` would put on a symbolic size."""
-    return cast(int, torch.sym_max(size, 1))
+    # Dynamo makes that change to `max` itself, and refuses sym_max of two constants.
+    return max(size, 1) if torch.compiler.is_dynamo_compiling() else cast(int, torch.sym_max(size, 1))
 
 
 def _dense(shape: Sequence[int]) -> Layout:

@@ -78,7 +78,15 @@ def _fake_cast(x: Tensor, code: int, _: bool) -> Tensor:
 
 def _operator(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     operator = getattr(torch.ops.narrowcast, name).default
-    torch.library.register_fake(operator, fake, lib=_library)
+
+    def fake_on_one_device(*arguments: Any) -> Any:
+        # A single meta tensor sends a real call here, and it would return uninitialised memory.
+        devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"the tensors are on {' and '.join(sorted(devices))}; move them to one device")
+        return fake(*arguments)
+
+    torch.library.register_fake(operator, fake_on_one_device, lib=_library)
     # Nothing here is differentiable, so outputs must not inherit requires_grad.
     _library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
 

@@ -9,7 +9,7 @@ from torch.utils import _pytree
 
 from narrowcast import _layout, _ops
 from narrowcast._checks import as_tensor, check_float_dtype, describe
-from narrowcast._scheme import ScaleLayout, Scheme, as_scheme
+from narrowcast._scheme import ScaleLayout, Scheme, as_scheme, scheme_from_code
 from narrowcast._scheme import scheme as changed_scheme
 
 _PARTS = ("data", "scale", "zero_point", "global_scale", "offset")
@@ -126,7 +126,7 @@ class Quantized:
             )
             for part in self._parts()[1:]
         ]
-        return _assembled([data, *others], self._context())
+        return _assembled([data, *others], self.scheme, self.dtype, self._odd)
 
     def with_layout(self, scale_layout: ScaleLayout) -> "Quantized":
         """The same values with the scales in another layout. The codes are shared, not copied."""
@@ -137,7 +137,7 @@ class Quantized:
         zero_point = moved[1] if of.zero_point else None
         offset = None if self.offset is None else moved[1]
         return _assembled(
-            [self.data, moved[0], zero_point, self.global_scale, offset], (of, self.dtype, self._odd)
+            [self.data, moved[0], zero_point, self.global_scale, offset], of, self.dtype, self._odd
         )
 
     def to_fnuz(self) -> "Quantized":
@@ -158,6 +158,10 @@ class Quantized:
     def __getstate__(self) -> dict[str, Any]:
         # The constructor's arguments, so that what is stored is as stable as the public API.
         parts = dict(zip(_PARTS, self._parts(), strict=True))
+        # pickle cannot load one-byte floats.
+        for name, part in parts.items():
+            if part is not None and part.is_floating_point() and part.itemsize == 1:
+                parts[name] = part.view(torch.uint8)
         return {**parts, "scheme": self.scheme, "columns": self.shape[-1], "dtype": self.dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -165,9 +169,6 @@ class Quantized:
 
     def _parts(self) -> list[Tensor | None]:
         return [self.data, self.scale, self.zero_point, self.global_scale, self.offset]
-
-    def _context(self) -> tuple[Scheme, torch.dtype, bool]:
-        return self.scheme, self.dtype, self._odd
 
     def _arguments(self) -> tuple[Any, ...]:
         """As the operators take a quantized tensor."""
@@ -232,16 +233,24 @@ def _placed(
         tensor = tensor.reshape(layout.shape)
     if all(size <= 1 or tensor.stride(i) == layout.strides[i] for i, size in enumerate(layout.shape)):
         return tensor
-    return layout.empty(tensor.dtype, device).copy_(tensor)
+    return layout.empty(tensor.dtype, device).copy_(tensor.detach())
 
 
-# Absent parts are left out, so that every leaf is a tensor.
+# Absent parts are left out, so that every leaf is a tensor. The context is plain values, which torch.export
+# can store.
 def _flatten_with_keys(q: Quantized) -> tuple[list[tuple[Any, Any]], Any]:
     present = {name: part for name, part in zip(_PARTS, q._parts(), strict=True) if part is not None}
-    return [(_pytree.GetAttrKey(name), part) for name, part in present.items()], (
-        tuple(present),
-        q._context(),
+    of = q.scheme
+    context = (
+        " ".join(present),
+        _layout.FLOAT_DTYPES.index(q.dtype),
+        q._odd,
+        of._code,
+        of.code_max,
+        of.min_scale,
+        of.amax_limit,
     )
+    return [(_pytree.GetAttrKey(name), part) for name, part in present.items()], context
 
 
 def _flatten(q: Quantized) -> tuple[list[Any], Any]:
@@ -250,14 +259,17 @@ def _flatten(q: Quantized) -> tuple[list[Any], Any]:
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> Quantized:
-    present = dict(zip(context[0], leaves, strict=True))
-    return _assembled([present.get(name) for name in _PARTS], context[1])
+    names, dtype, odd, *encoded = context
+    present = dict(zip(names.split(), leaves, strict=True))
+    return _assembled(
+        [present.get(name) for name in _PARTS], scheme_from_code(*encoded), _layout.FLOAT_DTYPES[dtype], odd
+    )
 
 
-def _assembled(parts: Iterable[Any], context: Any) -> Quantized:
+def _assembled(parts: Iterable[Any], scheme: Scheme, dtype: torch.dtype, odd: bool) -> Quantized:
     q = object.__new__(Quantized)
     q.data, q.scale, q.zero_point, q.global_scale, q.offset = parts
-    q.scheme, q.dtype, q._odd = context
+    q.scheme, q.dtype, q._odd = scheme, dtype, odd
     return q
 
 
@@ -266,6 +278,8 @@ _pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="narrowcast.Quantized",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
     flatten_with_keys_fn=_flatten_with_keys,
 )
 # Pickles name the public module, so that they outlive this one.

@@ -19,6 +19,7 @@ ScaleLayout = Literal[
 Rounding = Literal["nearest_even", "toward_zero"]
 
 # In a scheme's code each of these takes four bits, and the block's sizes follow. csrc/scheme_code.hpp agrees.
+# Exported programs hold codes, so new names go at the end.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "format": get_args(Format),
     "scale_format": get_args(ScaleFormat),
@@ -81,7 +82,6 @@ class Scheme:
         object.__setattr__(self, "_two_level", self.scale_format == "e4m3" and self.pow2 is None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Only the public fields are stored, so that the code's packing is free to change.
         return Scheme, tuple(getattr(self, name) for name in _FIELDS)
 
     @property
@@ -90,11 +90,12 @@ class Scheme:
         return self._two_level
 
 
-def scheme_from_code(code: int) -> Scheme:
-    """The scheme without its three numbers, on which no shape depends."""
+def scheme_from_code(code: int, *numbers: float | None) -> Scheme:
+    """No shape depends on the three numbers, so they may be left out."""
     fields = {
         name: choices[code // 16**position % 16] for position, (name, choices) in enumerate(_CHOICES.items())
     }
+    fields |= dict(zip(_NUMBERS, numbers, strict=False))
     return Scheme(block=(code // 2**24 % 2**16 - 1, code // 2**40 - 1), **fields)
 
 

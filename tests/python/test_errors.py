@@ -22,6 +22,7 @@ TYPE_ERRORS = {
     "out is a torch.bfloat16 tensor; it must be a Quantized": lambda x: nc.quantize(x, "fp8_token", out=x),
     "q is a torch.bfloat16 tensor": lambda x: nc.dequantize(x),
     "dtype is torch.int8": lambda x: nc.dequantize(nc.quantize(x, "mxfp4"), torch.int8),
+    "saturate is None": lambda x: nc.cast(x, "e4m3", saturate=None),
     "make them agree": lambda x: nc.dequantize(nc.quantize(x, "mxfp4"), torch.float16, out=x),
     "e4m3 codes must be a torch.float8_e4m3fn": lambda x: nc.Quantized(x, 1.0, "fp8_tensor"),
     "only moves a Quantized": lambda x: nc.quantize(x, "mxfp4").to(torch.float16),
@@ -39,6 +40,12 @@ VALUE_ERRORS = {
     r"channel_scale has shape \[63\]": lambda x: nc.quantize(x, "fp8_token", channel_scale=x[0, 1:]),
     "amax needs a per-tensor": lambda x: nc.quantize(x, "mxfp4", amax=1.0),
     "global_scale was given, but the scheme has none": lambda x: nc.quantize(x, "mxfp4", global_scale=1.0),
+    "on .* and meta; move them": lambda x: nc.quantize(x, "fp8_tensor", scale=torch.ones(1, device="meta")),
+    "which torch.float32 cannot hold": lambda x: nc.quantize(x, "fp8_tensor", scale=1e39),
+    "which torch.float16 cannot hold": lambda x: nc.quantize(
+        x, nc.scheme("fp8_tensor", scale_format="fp16"), scale=1e-9
+    ),
+    "scale is 3.0; .* only powers of two": lambda x: nc.Quantized(x.byte()[:1, :32], 3.0, "mxfp8"),
     "it must fit in int32": lambda x: nc.quantize(x, "mxfp4", num_rows=2**31),
     "dequantize it first": lambda x: nc.quantize(nc.quantize(x, "fp8_token"), "nvfp4"),
     "no infinity or NaN to overflow to": lambda x: nc.cast(x, "e2m1", saturate=False),

@@ -55,9 +55,10 @@ def test_a_static_scale_may_be_any_number(device, scale):
         np.testing.assert_array_equal(q.scale.cpu(), np.float32([scale]))
 
 
-def test_a_given_global_scale_is_used(device):
+@pytest.mark.parametrize("block", [(-1, -1), (1, -1), (1, 16), (128, 128)])
+def test_a_given_global_scale_is_used(device, block):
     x = torch.full((1, 16), 3.0, device=device)
-    q = nc.quantize(x, "nvfp4", global_scale=0.25)
+    q = nc.quantize(x, nc.scheme("nvfp4", block=block), global_scale=0.25)
     assert (q.global_scale.item(), q.scale.float().item()) == (0.25, 2)
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import pickle
 
 import pytest
 import torch
@@ -93,6 +94,7 @@ def test_it_survives_saving_and_copying(scheme):
     file.seek(0)
     assert_same_quantized(torch.load(file, weights_only=True), q)
     assert_same_quantized(copy.deepcopy(q), q)
+    assert_same_quantized(pickle.loads(pickle.dumps(q)), q)
 
 
 def test_native_fp8_is_fnuz_on_gfx942_alone(device):

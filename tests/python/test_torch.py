@@ -1,11 +1,14 @@
 """The operators under autograd and torch.compile."""
 
+import io
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import narrowcast as nc
 from helpers import assert_same_bytes, assert_same_quantized, randn
+from narrowcast.compat import aiter
 
 OPS = torch.ops.narrowcast
 NO_OPTIONS = (*[None] * 10, 0, None, None)
@@ -107,3 +110,52 @@ def test_inductor_compiles_every_entry_point(device):
         actual, expected = compiled(x, weight, scale, out), function(x, weight, scale, expected_out)
         for got, wanted in zip((out, *actual), (expected_out, *expected), strict=True):
             (assert_same_quantized if isinstance(wanted, nc.Quantized) else assert_same_bytes)(got, wanted)
+
+
+def test_autograd_notices_a_saved_tensor_being_overwritten(device):
+    values = torch.ones(4, 64, device=device)
+    loss = (torch.ones_like(values, requires_grad=True) * values).sum()
+    nc.dequantize(nc.quantize(randn(4, 64, device=device), "fp8_token"), out=values)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("preset", ["fp8_token", "mxfp4"])
+def test_wrapping_and_out_compile(device, preset, dynamic):
+    def function(x, values):
+        q = nc.quantize(x, preset, out=nc.Quantized.empty(x.shape, preset, device=x.device))
+        nc.dequantize(nc.Quantized(q.data, q.scale, preset), out=values)
+        return aiter.get_hip_quant(aiter.QuantType.per_Token)(x)[0]
+
+    x = randn(5, 256, device=device)
+    values, expected = torch.zeros_like(x), torch.zeros_like(x)
+    assert torch.equal(
+        torch.compile(function, fullgraph=True, dynamic=dynamic)(x, values), function(x, expected)
+    )
+    assert torch.equal(values, expected)
+
+
+def test_a_changing_number_needs_no_new_graph(device):
+    def function(x, number):
+        return nc.quantize(x, "fp8_tensor", scale=number), nc.quantize(x, "nvfp4", global_scale=number)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    x = randn(5, 256, device=device)
+    for step in range(1, 13):  # more than torch will compile
+        for actual, expected in zip(compiled(x, step / 70), function(x, step / 70), strict=True):
+            assert_same_quantized(actual, expected)
+
+
+def test_an_exported_program_survives_saving(device):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return nc.quantize(x, nc.scheme("int4_group128", min_scale=0.5), num_rows=x.shape[0])
+
+    x = randn(5, 255, device=device)
+    file = io.BytesIO()
+    torch.export.save(
+        torch.export.export(Module(), (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]), file
+    )
+    file.seek(0)
+    assert_same_quantized(torch.export.load(file).module()(x[:3]), Module()(x[:3]))

@@ -93,9 +93,9 @@ def _quantize(
     if quant_dtype is None:
         quant_dtype = dtypes.fp4x2 if kind == QuantType.per_1x32 else dtypes.i8
     scheme = _scheme(kind, quant_dtype, group_size, transpose_scale, shuffle)
-    if x_scale is not None and x_scale.dim() == 2:
+    if isinstance(x_scale, Tensor) and x_scale.dim() == 2:
         x_scale = x_scale.squeeze(0)
-    if transpose_scale and scale is not None and scale.dim() > 1:
+    if transpose_scale and isinstance(scale, Tensor) and scale.dim() > 1:
         scale = scale.reshape(scale.shape[-1], *scale.shape[:-1]).movedim(0, -1)
 
     if on_cpu:
@@ -111,13 +111,18 @@ def _quantize(
     return q.data.view(quant_dtype) if quant_dtype == dtypes.fp4x2 else q.data, scales
 
 
+def _quantizer(quant_type: QuantType | int, on_cpu: bool) -> Quantizer:
+    kind = quant_type if isinstance(quant_type, QuantType) else QuantType(quant_type)
+    return functools.partial(_quantize, kind, on_cpu)
+
+
 def get_hip_quant(quant_type: QuantType | int) -> Quantizer:
     """Returns `f(x, scale=None, quant_dtype=i8) -> (codes, scale)`, which runs on x's device.
 
     `f` also takes `x_scale`, `num_rows`, `group_size`, `transpose_scale` and `shuffle`. For per_1x32,
     `quant_dtype` defaults to fp4x2.
     """
-    return functools.partial(_quantize, QuantType(quant_type), False)
+    return _quantizer(quant_type, on_cpu=False)
 
 
 def get_triton_quant(quant_type: QuantType | int) -> Quantizer:
@@ -127,4 +132,4 @@ def get_triton_quant(quant_type: QuantType | int) -> Quantizer:
 
 def get_torch_quant(quant_type: QuantType | int) -> Quantizer:
     """As `get_hip_quant`, but runs the CPU reference and returns to x's device."""
-    return functools.partial(_quantize, QuantType(quant_type), True)
+    return _quantizer(quant_type, on_cpu=True)
