@@ -89,7 +89,10 @@ def faults(kernel: Kernel) -> Iterator[str]:
         yield "has a packed FMA of a form that is reported to fail on this chip"
 
     recipe = re.search(r"::(\w+)<.*Recipe<\d+, \d+, \([\w:]+\)(\d+), \([\w:]+\)(\d+)", kernel.name)
-    if recipe is None or recipe[2] == "0":
+    if recipe is None:
+        yield "has a name that does not show its recipe"
+        return
+    if recipe[2] == "0":
         return  # a general kernel
     family, format = recipe[1], FORMATS[int(recipe[3])]
     if family == "dequantize":

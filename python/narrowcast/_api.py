@@ -83,7 +83,7 @@ def quantize(
     )
     if out is None:
         return from_parts(_ops.quantize(*arguments), of, dtype, odd)
-    _check_out(out, of, values)
+    _check_out(out, of, values, odd)
     _ops.quantize_out(out.data, _for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
     mark_written(out.data, out.scale)
     out.dtype = dtype
@@ -118,14 +118,15 @@ def _fp8_codes(x: Any) -> tuple[Tensor, Quantized]:
     return x.data, x
 
 
-def _check_out(out: Any, of: Scheme, values: Tensor) -> None:
+def _check_out(out: Any, of: Scheme, values: Tensor, odd: bool) -> None:
     if not isinstance(out, Quantized):
         raise TypeError(f"out is {describe(out)}; it must be a Quantized, such as Quantized.empty makes")
     if out.scheme is not of and out.scheme != of:
         raise ValueError(f"out has {out.scheme}; it must have the scheme asked for, {of}")
     if out.offset is not None:
         raise ValueError("out has an offset, which quantize does not write; leave it out")
-    if out.shape != values.shape:
+    # The operator checks the shape of the codes, which leaves only this.
+    if out._odd != odd:
         raise ValueError(
             f"out has shape {list(out.shape)}; it must have the shape of x, {list(values.shape)}"
         )
