@@ -86,7 +86,7 @@ def _sglang(given: Tensor) -> dict[str, Quantizer]:
         kernel(x, codes, scale, *options)
         return codes, scale
 
-    per_group = sgl_kernel.sgl_per_token_group_quant_fp8
+    per_group = functools.partial(sgl_kernel.sgl_per_token_group_quant_8bit, enable_v2=True)
     return {
         "fp8_token": lambda x: run(sgl_kernel.sgl_per_token_quant_fp8, x, given.new_empty(len(x), 1)),
         "fp8_group128": lambda x: run(
