@@ -67,7 +67,7 @@ template <DType T>
 NC_DEVICE uint32_t max_magnitudes(uint32_t a, uint32_t b) {
   uint32_t result = 0;
 #if NC_SM >= 860
-  if constexpr (T == DType::bf16) {
+  if constexpr (T == DType::bf16) {  // NOLINT(bugprone-branch-clone): the instructions differ
     asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   } else {
     asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
@@ -94,7 +94,7 @@ NC_DEVICE FloatPair widen_fp16(uint32_t pair) {
 template <DType T>
 NC_DEVICE uint32_t narrow_pair(float low, float high) {
   uint32_t result = 0;
-  if constexpr (T == DType::bf16) {
+  if constexpr (T == DType::bf16) {  // NOLINT(bugprone-branch-clone): the instructions differ
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));

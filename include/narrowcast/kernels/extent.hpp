@@ -28,8 +28,8 @@ struct Extent {
 
   // At most once in a kernel.
   NC_DEVICE Extent across_block(bool two_sided) const {
-    NC_SHARED device::WaveMaxima above_maxima;
-    NC_SHARED device::WaveMaxima below_maxima;
+    NC_SHARED device::WaveMaxima above_maxima;  // NOLINT(*-static-initializers): shared memory has none
+    NC_SHARED device::WaveMaxima below_maxima;  // NOLINT(*-static-initializers): shared memory has none
     return {device::block_max(above, above_maxima), two_sided ? device::block_max(below, below_maxima) : 0};
   }
 };
