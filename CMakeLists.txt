@@ -23,13 +23,18 @@ add_library(narrowcast_core OBJECT
   src/api/arguments.cpp
   src/api/elementwise.cpp
   src/api/geometry.cpp
+  src/api/linear.cpp
   src/api/quantize.cpp
   src/api/scheme.cpp
+  src/api/tuning.cpp
   src/cpu_ref/elementwise.cpp
+  src/cpu_ref/linear.cpp
   src/cpu_ref/quantize.cpp
   src/cpu_ref/scales.cpp
   src/gpu/backend.cpp
   src/plan/elementwise.cpp
+  src/plan/linear.cpp
+  src/plan/linear_cost.cpp
   src/plan/quantize.cpp
   src/plan/quantize_args.cpp
   src/plan/select.cpp)
@@ -47,6 +52,14 @@ else()
   target_sources(narrowcast PRIVATE src/${NC_BACKEND}/runtime.cpp)
   narrowcast_add_kernels(narrowcast ${NC_KERNEL_LANGUAGE})
   narrowcast_use_runtime(narrowcast)
+endif()
+if(NC_ARCHITECTURES MATCHES "sm_90a")
+  add_library(narrowcast_hopper OBJECT)
+  narrowcast_configure(narrowcast_hopper -gencode=arch=compute_90a,code=sm_90a)
+  narrowcast_add_shares(narrowcast_hopper CUDA src/cuda/instantiate_hopper.cpp)
+  target_sources(narrowcast PRIVATE src/cuda/hopper.cpp $<TARGET_OBJECTS:narrowcast_hopper>)
+else()
+  target_sources(narrowcast PRIVATE src/gpu/no_hopper.cpp)
 endif()
 
 if(NARROWCAST_TESTS OR NARROWCAST_BENCH)

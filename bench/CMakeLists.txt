@@ -1,6 +1,7 @@
 find_package(benchmark REQUIRED)
 
-add_executable(narrowcast-bench command_line.cpp floor.cpp main.cpp report.cpp workload.cpp)
+add_executable(narrowcast-bench command_line.cpp floor.cpp main.cpp product_workload.cpp report.cpp timing.cpp
+  workload.cpp)
 narrowcast_configure(narrowcast-bench)
 target_link_libraries(narrowcast-bench PRIVATE narrowcast_platform benchmark::benchmark)
 if(NOT NC_BACKEND STREQUAL "none")
@@ -11,4 +12,5 @@ install(TARGETS narrowcast-bench)
 
 if(NARROWCAST_TESTS)
   add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x1000)
+  add_test(NAME bench-products COMMAND narrowcast-bench --ops=products --shapes=20x144x384 --plans=all)
 endif()

@@ -20,6 +20,16 @@ Checks each operation against the CPU reference, then times it beside a kernel t
   --launch=MODE      dependent (default, where the GPU has it) or plain
   --force=W:P:T[:N],...  times these kernel variants: pack width, packs, threads, partial maxima; 0 is free
   --benchmark_out=FILE   also writes JSON; Google Benchmark's other flags work too
+
+Matrix products are checked too, and timed on their own:
+
+  --ops=A,B,...      linear_fp8_tensor, linear_fp8_token, linear_int8_token, linear_fp8_block128,
+                     linear_fp8_group128; gated_fp8_tensor; weights_PRESET, with 16-bit activations; products
+  --shapes=MxNxK,... default: four layers at six sizes of M; on the CPU, one small shape
+  --layout=LAYOUT    of the activations' scales
+  --activation=NAME  adds a bias, and identity, relu, gelu, gelu_tanh or silu
+  --accum=MODE       accurate (default) or fast
+  --plans=A,B,...    names, as in narrow:32x64:2; a count of the cost model's best; or all
 )";
 
 namespace {
@@ -45,6 +55,11 @@ int number(const std::string& text) {
   return value;
 }
 
+bool is_second(const std::string& text, const std::string& first, const std::string& second) {
+  if (text != first && text != second) refuse(text, first + " or " + second);
+  return text == second;
+}
+
 template <class Enum>
 Enum named(const std::string& text, Enum first, Enum last, const char* needed) {
   for (auto index = static_cast<int>(first); index <= static_cast<int>(last); ++index) {
@@ -67,23 +82,64 @@ std::vector<Operation> all_operations() {
   return all;
 }
 
-std::vector<Operation> parse_operations(const std::string& text) {
-  std::vector<Operation> all = all_operations();
-  if (text == "all") return all;
-  std::vector<Operation> chosen;
-  for (const std::string& part : split(text, ',')) {
-    const auto found = std::ranges::find(all, part, &Operation::name);
-    if (found == all.end()) refuse(part, "an operation");
-    chosen.push_back(*found);
-  }
-  return chosen;
+std::vector<Product> all_products() {
+  using namespace presets;
+  std::vector<Product> products{{"linear_fp8_tensor", fp8_tensor, fp8_tensor},
+                                {"linear_fp8_token", fp8_token, fp8_token},
+                                {"linear_int8_token", int8_token, int8_token},
+                                {"linear_fp8_block128", fp8_group128, fp8_block128},
+                                {"linear_fp8_group128", fp8_group128, fp8_group128},
+                                {"gated_fp8_tensor", fp8_tensor, fp8_tensor, true}};
+  for (const auto& [preset, scheme] : all()) products.push_back({"weights_" + std::string(preset), {}, scheme});
+  return products;
 }
 
-Shape parse_shape(const std::string& text) {
-  const std::vector<std::string> sizes = split(text, 'x');
-  if (sizes.size() != 2 || number(sizes[0]) == 0 || number(sizes[1]) == 0)
-    refuse(text, "a shape such as 128x4096");
-  return {number(sizes[0]), number(sizes[1])};
+void parse_operations(const std::string& text, Options& options) {
+  options.operations.clear();
+  options.products.clear();
+  const auto add = [](const auto& all, const std::string& part, const char* group, auto& chosen) {
+    const size_t before = chosen.size();
+    std::ranges::copy_if(all, std::back_inserter(chosen),
+                         [&](const auto& one) { return part == group || part == one.name; });
+    return chosen.size() > before;
+  };
+  for (const std::string& part : split(text, ',')) {
+    if (!add(all_operations(), part, "all", options.operations) &&
+        !add(all_products(), part, "products", options.products)) {
+      refuse(part, "an operation");
+    }
+  }
+}
+
+void parse_shapes(const std::string& text, Options& options) {
+  for (const std::string& part : split(text, ',')) {
+    std::vector<int> sizes;
+    std::ranges::transform(split(part, 'x'), std::back_inserter(sizes), number);
+    if (sizes.size() < 2 || sizes.size() > 3 || std::ranges::min(sizes) == 0)
+      refuse(part, "a shape such as 128x4096, or 128x4096x7168 for a product");
+    if (sizes.size() == 2) options.shapes.push_back({sizes[0], sizes[1]});
+    if (sizes.size() == 3) options.product_shapes.push_back({sizes[0], sizes[1], sizes[2]});
+  }
+}
+
+void parse_plans(const std::string& text, Options& options) {
+  if (text.find(':') == std::string::npos) {
+    options.best_plans = text == "all" ? SIZE_MAX : std::max(number(text), 1);
+    return;
+  }
+  for (const std::string& part : split(text, ',')) {
+    const std::optional<LinearPlan> plan = parse_plan(part);
+    if (!plan) refuse(part, "a plan such as narrow:32x64:2");
+    options.plans.push_back(*plan);
+  }
+}
+
+// Else a shape of the wrong kind would be dropped for the standard ones.
+void check_shapes(const Options& options) {
+  if (options.operations.empty() && !options.shapes.empty())
+    throw std::invalid_argument("a product's shape has three sizes, as in 128x4096x7168");
+  if (options.products.empty() && !options.product_shapes.empty())
+    throw std::invalid_argument("only a product's shape has three sizes; choose one with --ops");
 }
 
 Variant parse_variant(const std::string& text) {
@@ -102,7 +158,10 @@ Variant parse_variant(const std::string& text) {
 }  // namespace
 
 Options parse(std::span<char*> arguments) {
-  Options options{.operations = parse_operations("fp8_token,int8_token,fp8_group128,fp8_static,fp8_tensor")};
+  Options options;
+  parse_operations("fp8_token,int8_token,fp8_group128,fp8_static,fp8_tensor", options);
+  std::optional<Activation> activation;
+  bool fast_accum = false;
   ScaleLayout layout = ScaleLayout::row_major;
   for (const std::string argument : arguments) {
     const size_t equals = argument.find('=');
@@ -111,9 +170,15 @@ Options parse(std::span<char*> arguments) {
     const std::string flag = argument.substr(0, equals);
     const std::string value = argument.substr(equals + 1);
     if (flag == "--ops") {
-      options.operations = parse_operations(value);
+      parse_operations(value, options);
     } else if (flag == "--shapes") {
-      std::ranges::transform(split(value, ','), std::back_inserter(options.shapes), parse_shape);
+      parse_shapes(value, options);
+    } else if (flag == "--plans") {
+      parse_plans(value, options);
+    } else if (flag == "--activation") {
+      activation = named(value, Activation::identity, Activation::silu, "an activation");
+    } else if (flag == "--accum") {
+      fast_accum = is_second(value, "accurate", "fast");
     } else if (flag == "--force") {
       std::ranges::transform(split(value, ','), std::back_inserter(options.variants), parse_variant);
     } else if (flag == "--dtype") {
@@ -123,8 +188,7 @@ Options parse(std::span<char*> arguments) {
     } else if (flag == "--device") {
       options.device = value == "cpu" ? Device::cpu() : Device::gpu(number(value));
     } else if (flag == "--launch") {
-      if (value != "plain" && value != "dependent") refuse(value, "plain or dependent");
-      options.plain_launch = value == "plain";
+      options.plain_launch = is_second(value, "dependent", "plain");
     } else {
       refuse(flag, "an option");
     }
@@ -136,7 +200,21 @@ Options parse(std::span<char*> arguments) {
     const Status status = validate(operation.scheme);
     if (!status.ok()) throw std::invalid_argument(operation.name + ": " + status.message());
   }
+  for (Product& product : options.products) {
+    if (product.a) product.a->scale_layout = layout;
+    product.dtype = options.dtype;
+    product.activation = activation;
+    product.fast_accum = fast_accum;
+  }
+  check_shapes(options);
   return options;
+}
+
+std::vector<ProductShape> standard_product_shapes() {
+  std::vector<ProductShape> shapes;
+  for (const int m : {1, 32, 128, 1024, 4096, 32768})
+    shapes.insert(shapes.end(), {{m, 4096, 4096}, {m, 7168, 2048}, {m, 4096, 7168}, {m, 14336, 4096}});
+  return shapes;
 }
 
 // AITER's benchmark shapes, then tokenspeed's.

@@ -24,6 +24,24 @@ struct Shape {
   int64_t columns = 0;
 };
 
+struct Product {
+  std::string name;
+  std::optional<Scheme> a;  // none for weight-only
+  Scheme w;
+  bool gated = false;  // and to FP8
+  DType dtype = DType::bf16;
+  std::optional<Activation> activation{};  // which comes with a bias
+  bool fast_accum = false;
+
+  DType out_dtype() const { return gated ? DType::e4m3 : dtype; }
+};
+
+struct ProductShape {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+};
+
 struct Variant {
   std::string name;  // empty for the planner's own choice
   plan::Choices choices{};
@@ -33,6 +51,10 @@ struct Options {
   std::vector<Operation> operations{};
   std::vector<Shape> shapes{};  // empty for the standard ones
   std::vector<Variant> variants{};
+  std::vector<Product> products{};
+  std::vector<ProductShape> product_shapes{};  // empty for the standard ones
+  std::vector<LinearPlan> plans{};             // empty for the cost model's choice
+  size_t best_plans = 1;                       // if so, how many of its best
   DType dtype = DType::bf16;
   std::optional<Device> device{};
   bool plain_launch = false;
@@ -44,5 +66,6 @@ extern const char* const kUsage;
 Options parse(std::span<char*> arguments);
 
 std::vector<Shape> standard_shapes();
+std::vector<ProductShape> standard_product_shapes();
 
 }  // namespace narrowcast::bench

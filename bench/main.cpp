@@ -2,11 +2,14 @@
 
 #include <cstdio>
 #include <exception>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "api/message.hpp"
 #include "bench/command_line.hpp"
+#include "bench/product_workload.hpp"
 #include "bench/report.hpp"
 #include "bench/workload.hpp"
 
@@ -30,6 +33,8 @@ class Runner {
     benchmark::AddCustomContext("dtype", dtype);
     benchmark::AddCustomContext("launch", launch);
 
+    if (options_.product_shapes.empty())
+      options_.product_shapes = device_.is_gpu() ? standard_product_shapes() : std::vector{ProductShape{16, 256, 1024}};
     if (!options_.shapes.empty()) return;
     options_.shapes = standard_shapes();
     if (!device_.is_gpu()) std::erase_if(options_.shapes, [](Shape shape) { return shape.rows > 1024; });
@@ -41,6 +46,9 @@ class Runner {
         for (const Variant& variant : options_.variants) add(operation, shape, variant);
       }
     }
+    for (const Product& product : options_.products) {
+      for (const ProductShape shape : options_.product_shapes) add(product, shape);
+    }
     TableReporter reporter;
     benchmark::RunSpecifiedBenchmarks(&reporter);
     return !failed_;
@@ -51,21 +59,51 @@ class Runner {
     const std::string key =
         operation.name + "/" + std::to_string(shape.rows) + "x" + std::to_string(shape.columns);
     const std::string suffix = variant.name.empty() ? "" : "/" + variant.name;
-    const auto body = [=, this](benchmark::State& state) {
+    add(key + suffix, [=, this](benchmark::State& state) {
       state.SetLabel(operation.name + suffix);
+      measure(state, kept(workload_, key, operation, shape, options_.dtype), variant.choices);
+    });
+  }
+
+  void add(const Product& product, ProductShape shape) {
+    const std::string key = api::text(product.name, "/", shape.m, "x", shape.n, "x", shape.k);
+    std::vector<std::optional<LinearPlan>> plans(options_.plans.begin(), options_.plans.end());
+    if (plans.empty()) {
+      const std::vector<LinearPlan> legal = ProductWorkload::plans(device_, product, shape);
+      plans.assign(legal.begin(), legal.begin() + static_cast<ptrdiff_t>(std::min(legal.size(), options_.best_plans)));
+    }
+    if (plans.empty()) plans.emplace_back();
+    for (const std::optional<LinearPlan>& plan : plans) {
+      for (const Variant& variant : options_.variants)
+      add(plan ? key + "/" + name(*plan) + (variant.name.empty() ? "" : "/" + variant.name) : key, [=, this](benchmark::State& state) {
+        measure(state, kept(product_workload_, key, product, shape), plan, variant.choices);
+      });
+    }
+  }
+
+  // The variants of one operation and shape share a workload.
+  template <class Work, class... Arguments>
+  Work& kept(std::optional<Work>& slot, const std::string& key, const Arguments&... arguments) {
+    if (key != workload_key_) {
+      workload_.reset();
+      product_workload_.reset();
+    }
+    workload_key_ = key;
+    return slot ? *slot : slot.emplace(device_, arguments...);
+  }
+
+  void add(const std::string& title, const std::function<void(benchmark::State&)>& work) {
+    const auto body = [=, this](benchmark::State& state) {
       try {
-        if (key != workload_key_) workload_.reset();
-        if (!workload_) workload_.emplace(device_, operation, shape, options_.dtype);
-        workload_key_ = key;
-        measure(state, *workload_, variant.choices);
+        work(state);
       } catch (const std::exception& error) {
-        std::fprintf(stderr, "%s%s: %s\n", key.c_str(), suffix.c_str(), error.what());
+        std::fprintf(stderr, "%s: %s\n", title.c_str(), error.what());
         state.SkipWithError(error.what());
         failed_ = true;
       }
     };
     // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns it
-    benchmark::RegisterBenchmark((key + suffix).c_str(), body)
+    benchmark::RegisterBenchmark(title.c_str(), body)
         ->UseManualTime()
         ->Iterations(1)
         ->Unit(benchmark::kMicrosecond);
@@ -82,9 +120,20 @@ class Runner {
     state.counters["ratio"] = time / floor;
   }
 
+  static void measure(benchmark::State& state, ProductWorkload& workload, const std::optional<LinearPlan>& plan,
+                      const plan::Choices& choices) {
+    workload.check(plan, choices);
+    const double time = workload.time(plan, choices);
+    while (state.KeepRunning()) state.SetIterationTime(time * 1e-6);
+    state.counters["us"] = time;
+    state.counters["GB/s"] = static_cast<double>(workload.bytes_moved()) / time / 1000;
+    state.counters["TFLOP/s"] = workload.operations() / time / 1e6;
+  }
+
   Options options_;
   Device device_;
-  std::optional<Workload> workload_;  // kept for the variants of one operation and shape
+  std::optional<Workload> workload_;
+  std::optional<ProductWorkload> product_workload_;
   std::string workload_key_;
   bool failed_ = false;
 };

@@ -17,6 +17,7 @@ class TableReporter : public benchmark::BenchmarkReporter {
 
  private:
   std::map<std::string, std::vector<double>> ratios_;
+  bool has_products_ = false;
 };
 
 }  // namespace narrowcast::bench

@@ -1,10 +1,7 @@
 #include "bench/workload.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
-#include <map>
-#include <random>
 #include <utility>
 #include <vector>
 
@@ -21,8 +18,6 @@ using support::Bytes;
 using support::require;
 using Kind = Operation::Kind;
 
-constexpr size_t kRotationBytes = size_t{256} << 20;
-constexpr size_t kMaxCopies = 64;
 constexpr size_t kChainBytes = size_t{4} << 30;
 constexpr size_t kMaxCalls = 128;
 constexpr int64_t kSampleRows = 128;
@@ -30,20 +25,6 @@ constexpr int64_t kSampleRows = 128;
 // A static scale and a global scale that suit normal values.
 float given_value(Kind kind, const Scheme& scheme) {
   return 5 / formats::code_max(scheme) / (kind == Kind::given_global_scale ? 448.0F : 1.0F);
-}
-
-// A prime number of them, so that no two rows are alike.
-const Bytes& normal_values(DType dtype) {
-  static std::map<DType, Bytes> made;
-  Bytes& bytes = made[dtype];
-  if (!bytes.empty()) return bytes;
-  std::mt19937 engine(1);
-  std::normal_distribution<float> normal;
-  for (int i = 0; i < 1000003; ++i) {
-    const uint32_t bits = formats::from_float(dtype, normal(engine));
-    for (int byte = 0; byte < size_of(dtype); ++byte) bytes.push_back(bits >> (8 * byte));
-  }
-  return bytes;
 }
 
 QuantizeOptions options_for(Kind kind, const void* given) {
@@ -65,10 +46,10 @@ Workload::Workload(Device device, Operation operation, Shape shape, DType dtype)
       dtype_(dtype),
       layout_(checked_layout(shape, operation_.scheme)),
       value_bytes_(shape.rows * shape.columns * size_of(dtype)),
-      copies_(std::min((kRotationBytes + value_bytes_ - 1) / value_bytes_, kMaxCopies)),
-      values_(rotation(value_bytes_)),
-      codes_(rotation(layout_.data.bytes())),
-      scales_(rotation(layout_.scale.bytes())),
+      copies_(Rotation::copies_for(value_bytes_)),
+      values_(device, value_bytes_, copies_),
+      codes_(device, layout_.data.bytes(), copies_),
+      scales_(device, layout_.scale.bytes(), copies_),
       global_scale_(device, sizeof(float)),
       workspace_(device, quantize_workspace_size(values(0), operation_.scheme)) {
   if (device.is_gpu()) stream_ = support::gpu::make_stream();
@@ -81,15 +62,9 @@ Workload::Workload(Device device, Operation operation, Shape shape, DType dtype)
     require(quantize(context(choices), values(copy), quantized(copy)));
 }
 
-Workload::Rotation Workload::rotation(size_t bytes) const {
-  const auto pitch = static_cast<size_t>(formats::round_up(static_cast<int64_t>(bytes), 512));
-  return {Buffer(device_, pitch * copies_), pitch};
-}
-
 void Workload::fill_values() {
   const std::span<const uint8_t> pattern(normal_values(dtype_));
-  values_.buffer.write(pattern.first(std::min(pattern.size(), values_.buffer.size())));
-  values_.buffer.repeat(pattern.size());
+  fill_with_normal_values(values_.buffer, dtype_);
   const auto count = static_cast<int64_t>(std::min(pattern.size(), value_bytes_)) / size_of(dtype_);
   require(amax({}, TensorView::contiguous(pattern.data(), dtype_, {count}), Block::tensor(),
                TensorView::contiguous(&amax_, DType::fp32, {1})));
@@ -182,22 +157,7 @@ void Workload::check_rows(int64_t first, int64_t count, const Bytes& scales) con
 double Workload::median_time(const std::function<void(size_t)>& call) const {
   const size_t chain_bytes = device_.is_gpu() ? kChainBytes : size_t{4} << 20;
   const size_t calls = std::clamp<size_t>(chain_bytes / value_bytes_, device_.is_gpu() ? 4 : 1, kMaxCalls);
-  size_t next = 0;
-  const auto chain = [&] {
-    for (size_t i = 0; i < calls; ++i) call(next++ % copies_);
-  };
-  std::function<double()> replay = [&] {
-    const auto start = std::chrono::steady_clock::now();
-    chain();
-    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
-  };
-  if (device_.is_gpu()) replay = support::gpu::capture(stream_, chain);
-
-  for (int warm_up = 0; warm_up < 3; ++warm_up) replay();
-  std::vector<double> times(11);
-  std::ranges::generate(times, replay);
-  std::ranges::sort(times);
-  return times[times.size() / 2] / static_cast<double>(calls);
+  return bench::median_time(stream_, calls, call);
 }
 
 double Workload::time(const plan::Choices& choices) const {

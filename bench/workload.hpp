@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "bench/command_line.hpp"
+#include "bench/timing.hpp"
 #include "support/buffer.hpp"
 #include "support/platform.hpp"
 
@@ -25,15 +26,6 @@ class Workload {
   size_t bytes_moved() const;
 
  private:
-  // Several tensors of one size, which calls take in turn so that large ones come from memory, not cache.
-  struct Rotation {
-    support::Buffer buffer;
-    size_t pitch = 0;
-
-    std::byte* at(size_t copy) const { return buffer.data() + copy * pitch; }
-  };
-
-  Rotation rotation(size_t bytes) const;
   void fill_values();
   Context context(const plan::Choices& choices) const;
   TensorView values(size_t copy) const;

@@ -2,7 +2,12 @@
 
 set(NC_SHARES 4)
 
+# Further arguments take the place of the build's CUDA targets.
 function(narrowcast_configure target)
+  set(kernel_flags ${NC_KERNEL_FLAGS} ${NC_CUDA_TARGETS})
+  if(ARGN)
+    set(kernel_flags ${NC_KERNEL_FLAGS} ${ARGN})
+  endif()
   target_include_directories(${target} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
   target_compile_features(${target} PRIVATE cxx_std_20)
@@ -20,7 +25,7 @@ function(narrowcast_configure target)
     target_link_options(${target} PUBLIC -fsanitize=address,undefined)
   endif()
   target_compile_options(${target} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CXX>:${host}>" "$<$<COMPILE_LANGUAGE:CUDA,HIP>:${NC_KERNEL_FLAGS}>")
+    "$<$<COMPILE_LANGUAGE:CXX>:${host}>" "$<$<COMPILE_LANGUAGE:CUDA,HIP>:${kernel_flags}>")
   # The library names its runtime itself, so that a program with no GPU language can link it.
   set_target_properties(${target} PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None LINKER_LANGUAGE CXX)
@@ -43,12 +48,17 @@ function(narrowcast_add_device_source target language source)
   target_sources(${target} PRIVATE ${unit})
 endfunction()
 
-function(narrowcast_add_kernels target language)
-  target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/gpu/shares.cpp)
+function(narrowcast_add_shares target language source)
   math(EXPR last "${NC_SHARES} - 1")
   foreach(share RANGE ${last})
-    narrowcast_add_device_source(${target} ${language} ${PROJECT_SOURCE_DIR}/src/gpu/instantiate.cpp NC_SHARE=${share})
+    narrowcast_add_device_source(${target} ${language} ${PROJECT_SOURCE_DIR}/${source} NC_SHARE=${share})
   endforeach()
+endfunction()
+
+function(narrowcast_add_kernels target language)
+  target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/gpu/shares.cpp)
+  narrowcast_add_shares(${target} ${language} src/gpu/instantiate.cpp)
+  narrowcast_add_device_source(${target} ${language} ${PROJECT_SOURCE_DIR}/src/gpu/instantiate_linear.cpp)
 endfunction()
 
 # Lets a target's host code call the CUDA or HIP runtime.

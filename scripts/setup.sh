@@ -36,7 +36,7 @@ need_python() {
   fi
   # shellcheck source=/dev/null
   source .venv/bin/activate
-  pip_install 'torch>=2.11' numpy 'scikit-build-core>=0.11' 'pybind11>=2.13' 'cmake>=3.25' ninja
+  pip_install 'torch>=2.11' numpy filelock tqdm 'scikit-build-core>=0.11' 'pybind11>=2.13' 'cmake>=3.25' ninja
 }
 
 install_package() {

@@ -32,12 +32,15 @@ namespace plan {
 struct Choices;
 }
 
+class TuningTable;
+
 struct Context {
   Device device{};
   void* stream = nullptr;              // a cudaStream_t or hipStream_t of that device
   std::span<std::byte> workspace{};    // on that device, with any contents; one stream at a time may use it
   ParallelFor parallel_for = nullptr;  // the CPU's threads; null runs on the calling thread
   const plan::Choices* choices = nullptr;  // forces a kernel variant, for tests and benchmarks
+  const TuningTable* tuning = nullptr;     // plans for matrix products; the cost model covers the rest
 };
 
 struct DeviceFacts {
@@ -48,6 +51,12 @@ struct DeviceFacts {
   int wave_size = 0;
   bool dependent_launch = false;     // a kernel may start while its predecessor drains
   Format native_fp8 = Format::e4m3;  // what the matrix units take
+  bool fp8_matrix = false;           // this build multiplies that format here without widening it
+  bool hopper = false;               // this build has the Hopper matmuls, and the device runs them
+
+  bool multiplies(Format format) const {
+    return fp8_matrix && (format == native_fp8 || (format == Format::e5m2 && native_fp8 == Format::e4m3));
+  }
 };
 
 struct BuildInfo {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "narrowcast/context.hpp"
+#include "narrowcast/linear.hpp"
 #include "narrowcast/operations.hpp"
 #include "narrowcast/quantized.hpp"
 #include "narrowcast/scheme.hpp"
 #include "narrowcast/status.hpp"
 #include "narrowcast/tensor.hpp"
+#include "narrowcast/tuning.hpp"

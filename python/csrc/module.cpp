@@ -2,11 +2,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <memory>
 #include <string>
+#include <tuple>
+#include <vector>
 
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/errors.hpp"
 #include "python/csrc/scheme_code.hpp"
+#include "python/csrc/tuning.hpp"
 
 namespace py = pybind11;
 using namespace narrowcast;
@@ -32,6 +36,18 @@ PYBIND11_MODULE(_native, module) {
           name(scheme.scale_format), scheme.pow2 == Pow2::none ? py::none() : py::cast(name(scheme.pow2)));
     }
     return table;
+  });
+
+  module.def("is_plan", [](const std::string& text) { return parse_plan(text).has_value(); });
+  module.def("force_plan", [](const std::string& text) { python::forced_plan = parse_plan(text); });
+
+  using Entry = std::tuple<std::string, std::string, int64_t, int64_t, int64_t, int64_t, std::string>;
+  module.def("install_table", [](const std::vector<Entry>& entries) {
+    auto table = std::make_shared<TuningTable>();
+    for (const auto& [device, types, n, k, first_m, last_m, text] : entries) {
+      if (const auto plan = parse_plan(text)) table->set({device, types, n, k}, first_m, last_m, *plan);
+    }
+    python::InstalledTable::set(table);
   });
 
   module.def("native_fp8", [](int index) {

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "narrowcast/formats/element.hpp"
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/errors.hpp"
+#include "python/csrc/quantized_arguments.hpp"
 #include "python/csrc/scheme_code.hpp"
 #include "python/csrc/tensors.hpp"
 
@@ -16,41 +16,6 @@ namespace narrowcast::python {
 namespace {
 
 using Tensors = std::vector<Tensor>;
-
-// Inductor cannot compile a mutating call that has an e8m0 argument, so such scales may come as bytes.
-TensorView as_scales(TensorView view, const Scheme& scheme) {
-  if (scheme.scale_format == ScaleFormat::e8m0 && view.dtype == DType::uint8) view.dtype = DType::e8m0;
-  return view;
-}
-
-// A quantized tensor as its operator arguments. `odd` says that the last byte of a row holds one code.
-#define NC_QUANTIZED_SCHEMA                                                                             \
-  "Tensor data, Tensor scale, int scheme, bool odd, Tensor? zero_point, Tensor? global_scale, Tensor? " \
-  "offset"
-
-struct QuantizedArguments {
-  const Tensor& data;
-  const Tensor& scale;
-  int64_t scheme;
-  bool odd;
-  const MaybeTensor& zero_point;
-  const MaybeTensor& global_scale;
-  const MaybeTensor& offset;
-
-  QuantizedView view(Call& call) const {
-    QuantizedView q{.scheme = scheme_of(scheme), .data = call.rows("q.data", data)};
-    q.shape = q.data.shape;
-    if (formats::is_packed(q.scheme.format) && q.shape.rank() > 0)
-      q.shape.back() = 2 * q.shape.back() - (odd ? 1 : 0);
-    raise_on_error(validate(q.shape, q.scheme));
-    const TensorLayout scales = quantized_layout(q.shape, q.scheme).scale;
-    q.scale = as_scales(call.laid_out("q.scale", scale, scales), q.scheme);
-    q.zero_point = call.laid_out("q.zero_point", zero_point, scales);
-    q.global_scale = call.view("q.global_scale", global_scale);
-    q.offset = call.laid_out("q.offset", offset, scales);
-    return q;
-  }
-};
 
 #define NC_OPTIONS_SCHEMA                                                         \
   "Tensor? scale, float? scale_value, Tensor? global_scale, Tensor? zero_point, " \
@@ -94,12 +59,6 @@ struct QuantizeArguments {
   }
 };
 
-QuantizedLayout checked_layout(const Dims& shape, const Scheme& scheme) {
-  QuantizedLayout layout = quantized_layout(shape, scheme);
-  if (layout.data.dtype == DType::none) raise_on_error(validate(shape, scheme));
-  return layout;
-}
-
 // The tensors come in this order: data, scale, and a zero point or a global scale.
 QuantizedView allocate(const Call& call, const QuantizedLayout& layout, Tensors& outputs) {
   outputs.reserve(3);
@@ -136,7 +95,6 @@ struct QuantizeOperators {
   }
 };
 
-using Maybe = const MaybeTensor&;
 using Quantize = QuantizeOperators<Maybe, Number, Maybe, Maybe, Maybe, Maybe, Maybe, Number, Number, Number,
                                    int64_t, Maybe, Maybe>;
 

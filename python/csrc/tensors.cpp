@@ -51,7 +51,7 @@ Call::Call(const Tensor& first)
   if (torch::stable::accelerator::getCurrentDeviceIndex() != device_index_) guard_.emplace(device_index_);
 }
 
-TensorView Call::view(const char* name, const Tensor& tensor) const {
+TensorView Call::view(std::string_view name, const Tensor& tensor) const {
   const int32_t type = get(aoti_torch_get_device_type, tensor);
   const int32_t index = get(aoti_torch_get_device_index, tensor);
   if (type != device_type_ || (type != aoti_torch_device_type_cpu() && index != device_index_)) {
@@ -70,7 +70,7 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
           Dims(std::span(get(aoti_torch_get_strides, tensor), rank))};
 }
 
-TensorView Call::view(const char* name, const MaybeTensor& tensor) const {
+TensorView Call::view(std::string_view name, const MaybeTensor& tensor) const {
   return tensor ? view(name, *tensor) : TensorView{};
 }
 
@@ -80,13 +80,13 @@ const Tensor& Call::copy_of(const Tensor& tensor, const TensorLayout& layout) {
   return copy;
 }
 
-TensorView Call::rows(const char* name, const Tensor& tensor) {
+TensorView Call::rows(std::string_view name, const Tensor& tensor) {
   const TensorView direct = view(name, tensor);
   if (direct.has_rows() || direct.shape.rank() == 0) return direct;
   return view(name, copy_of(tensor, {direct.dtype, direct.shape, contiguous_strides(direct.shape)}));
 }
 
-TensorView Call::output_rows(const char* name, const Tensor& tensor) {
+TensorView Call::output_rows(std::string_view name, const Tensor& tensor) {
   const TensorView direct = view(name, tensor);
   for (int i = 0; i < direct.shape.rank(); ++i) {
     if (direct.shape[i] > 1 && direct.strides[i] == 0 && tensor.numel() > 0) {
@@ -98,7 +98,7 @@ TensorView Call::output_rows(const char* name, const Tensor& tensor) {
   return result;
 }
 
-TensorView Call::laid_out(const char* name, const MaybeTensor& tensor, const TensorLayout& layout) {
+TensorView Call::laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout) {
   if (!tensor) return {};
   const TensorView direct = view(name, *tensor);
   const Dims strides = direct.shape == layout.shape ? layout.strides : contiguous_strides(direct.shape);

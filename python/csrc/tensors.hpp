@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -21,17 +22,17 @@ class Call {
   explicit Call(const Tensor& first);
 
   // Each refuses a tensor on another device. `name` is for messages.
-  TensorView view(const char* name, const Tensor& tensor) const;
-  TensorView view(const char* name, const MaybeTensor& tensor) const;
+  TensorView view(std::string_view name, const Tensor& tensor) const;
+  TensorView view(std::string_view name, const MaybeTensor& tensor) const;
 
   // A view with rows: of the tensor itself, or of a copy where its strides allow none.
-  TensorView rows(const char* name, const Tensor& tensor);
+  TensorView rows(std::string_view name, const Tensor& tensor);
 
   // The same for an output; `finish` copies it back.
-  TensorView output_rows(const char* name, const Tensor& tensor);
+  TensorView output_rows(std::string_view name, const Tensor& tensor);
 
   // A view with these strides, of a copy if need be. Any other mismatch is the library's to report.
-  TensorView laid_out(const char* name, const MaybeTensor& tensor, const TensorLayout& layout);
+  TensorView laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout);
 
   // Adds a new tensor to `outputs`, unless the layout is absent.
   TensorView allocate(const TensorLayout& layout, std::vector<Tensor>& outputs) const;

@@ -2,9 +2,31 @@
 
 from narrowcast._api import amax, cast, dequantize, native_fp8, quantize
 from narrowcast._library import native as _native
+from narrowcast._linear import gated_linear, linear
 from narrowcast._quantized import Quantized
 from narrowcast._scheme import PRESETS, Scheme, scheme
+from narrowcast._table import TuningWarning, load_tuning
+from narrowcast._tune import Tuned, tune
 
 __version__: str = _native.version
 
-__all__ = ["PRESETS", "Quantized", "Scheme", "amax", "cast", "dequantize", "native_fp8", "quantize", "scheme"]
+__all__ = [
+    "PRESETS",
+    "Quantized",
+    "Scheme",
+    "Tuned",
+    "TuningWarning",
+    "amax",
+    "cast",
+    "dequantize",
+    "gated_linear",
+    "linear",
+    "load_tuning",
+    "native_fp8",
+    "quantize",
+    "scheme",
+    "tune",
+]
+
+# Now, since compiled code could not load it on its first call.
+load_tuning()

@@ -69,7 +69,7 @@ def quantize(
     arguments = (
         values,
         of._code,
-        None if scale is None else _for_mutating_call(scale),
+        None if scale is None else for_mutating_call(scale),
         scale_value,
         global_scale,
         None if zero_point is None else as_tensor("zero_point", zero_point, (torch.int32,), values),
@@ -84,13 +84,13 @@ def quantize(
     if out is None:
         return from_parts(_ops.quantize(*arguments), of, dtype, odd)
     _check_out(out, of, values, odd)
-    _ops.quantize_out(out.data, _for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
+    _ops.quantize_out(out.data, for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
     mark_written(out.data, out.scale)
     out.dtype = dtype
     return out
 
 
-def _for_mutating_call(scale: Tensor) -> Tensor:
+def for_mutating_call(scale: Tensor) -> Tensor:
     """Inductor cannot compile one that has an e8m0 argument."""
     return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
 
@@ -144,7 +144,7 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32, *, out: Tensor 
     if dtype not in (out.dtype, torch.float32):
         raise TypeError(f"dtype is {dtype}, and out is {out.dtype}; make them agree, or leave dtype out")
     data, scale, *others = q._arguments()
-    _ops.dequantize_out(out, data, _for_mutating_call(scale), *others)
+    _ops.dequantize_out(out, data, for_mutating_call(scale), *others)
     mark_written(out)
     return out
 

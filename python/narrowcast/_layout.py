@@ -11,6 +11,15 @@ from narrowcast._scheme import Scheme
 # In the order of the C++ DType, from 1.
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+# What a product may write, in the same order.
+OUT_DTYPES = {
+    **{dtype: index + 1 for index, dtype in enumerate(FLOAT_DTYPES)},
+    torch.float8_e4m3fn: 4,
+    torch.float8_e4m3fnuz: 5,
+    torch.float8_e5m2: 6,
+    torch.int8: 8,
+}
+
 CODE_DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e4m3fnuz": torch.float8_e4m3fnuz,
@@ -38,6 +47,11 @@ class Layout(NamedTuple):
 
     def empty(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=device)
+
+
+def product_shape(a: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
+    """Of a @ w.T. For shapes that do not fit together it is some shape, and the operator refuses them."""
+    return (*w[:-2], *a[-2:-1], w[-2]) if len(w) > 2 else (*a[:-1], *w[:-1])
 
 
 def _ceil_div(count: int, size: int) -> int:

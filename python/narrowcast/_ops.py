@@ -1,4 +1,4 @@
-"""The private operators of csrc/operators.cpp, and what the compiler needs to know about them."""
+"""The private operators of csrc/, and what the compiler needs to know about them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,6 +76,19 @@ def _fake_cast(x: Tensor, code: int, _: bool) -> Tensor:
     return _empty_codes(x.shape, scheme_from_code(code), x.device)
 
 
+def empty_product(a: Tensor, w: Tensor, mode: int) -> Tensor:
+    dtype = next(dtype for dtype, code in _layout.OUT_DTYPES.items() if code == mode % 16)
+    return a.new_empty(_layout.product_shape(a.shape, w.shape), dtype=dtype)
+
+
+def _fake_linear(*arguments: Any) -> Tensor:
+    return empty_product(arguments[0], arguments[7], arguments[21])
+
+
+def _fake_linear_plain(a: Tensor, _: Any, __: int, w: Tensor, *rest: Any) -> Tensor:
+    return empty_product(a, w, rest[2])
+
+
 def _operator(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     operator = getattr(torch.ops.narrowcast, name).default
 
@@ -114,3 +127,7 @@ with_layout = _operator("with_layout", _fake_with_layout)
 to_fnuz = _operator("to_fnuz", _fake_to_fnuz)
 amax = _operator("amax", _fake_amax)
 cast = _operator("cast", _fake_cast)
+linear = _operator("linear", _fake_linear)
+linear_plain = _operator("linear_plain", _fake_linear_plain)
+linear_out = _operator("linear_out", _fake_mutation)
+linear_survey = _operator("linear_survey", lambda *_: "")

@@ -226,11 +226,14 @@ def _placed(
     if tensor.shape != layout.shape:
         # One number may have any shape, and one for each token may lack its last dimension.
         single = tensor.numel() == 1 and all(size == 1 for size in layout.shape)
-        if not single and (*tensor.shape, 1) != layout.shape:
+        if single or (*tensor.shape, 1) == layout.shape:
+            tensor = tensor.reshape(layout.shape)
+        elif len(layout.shape) > 2 and tensor.shape == layout.shape[-2:]:
+            tensor = tensor.expand(layout.shape)  # one matrix's scales serve the whole batch
+        else:
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)}; it must have shape {list(layout.shape)}"
             )
-        tensor = tensor.reshape(layout.shape)
     if all(size <= 1 or tensor.stride(i) == layout.strides[i] for i, size in enumerate(layout.shape)):
         return tensor
     return layout.empty(tensor.dtype, device).copy_(tensor.detach())

@@ -28,6 +28,10 @@ struct PartNames {
 inline constexpr PartNames kInputNames{"q.data", "q.scale", "q.zero_point", "q.global_scale", "q.offset"};
 inline constexpr PartNames kOutputNames{"out.data", "out.scale", "out.zero_point", "out.global_scale",
                                         "out.offset"};
+inline constexpr PartNames kActivationNames{"a", "a.scale", "a.zero_point", "a.global_scale", "a.offset"};
+inline constexpr PartNames kWeightNames{"w", "w.scale", "w.zero_point", "w.global_scale", "w.offset"};
+inline constexpr PartNames kGateNames{"w_gate", "w_gate.scale", "w_gate.zero_point", "w_gate.global_scale", "w_gate.offset"};
+inline constexpr PartNames kUpNames{"w_up", "w_up.scale", "w_up.zero_point", "w_up.global_scale", "w_up.offset"};
 
 // Keeps the first failure. After one, the results mean nothing, and `finish` reports it.
 class Arguments {
@@ -73,7 +77,7 @@ class Arguments {
   void add(const Footprint& footprint, int alignment);
 
   Status status_;
-  std::array<Footprint, 16> footprints_;
+  std::array<Footprint, 18> footprints_;
   size_t count_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "api/geometry.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "api/message.hpp"
 #include "narrowcast/formats/element.hpp"
@@ -74,6 +75,18 @@ std::optional<int64_t> row_stride(const TensorView& view) {
     if (__builtin_mul_overflow(rows, shape[i], &rows)) return std::nullopt;
   }
   return stride;
+}
+
+TensorView transposed(TensorView view) {
+  const int last = view.shape.rank() - 1;
+  if (last < 1 || view.strides.rank() != view.shape.rank()) return view;
+  std::swap(view.shape[last], view.shape[last - 1]);
+  std::swap(view.strides[last], view.strides[last - 1]);
+  return view;
+}
+
+bool is_transposed(const TensorView& view) {
+  return !view.has_rows() && row_stride(transposed(view)).value_or(0) != 0;
 }
 
 }  // namespace api

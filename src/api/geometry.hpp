@@ -25,6 +25,12 @@ TensorLayout scale_layout(const Dims& shape, const Scheme& scheme);
 // The one stride that steps through all rows, if there is one and they are dense.
 std::optional<int64_t> row_stride(const TensorView& view);
 
+// With the last two dimensions swapped.
+TensorView transposed(TensorView view);
+
+// Whether the view has rows only once it is transposed.
+bool is_transposed(const TensorView& view);
+
 inline int64_t element_count(const Dims& shape) {
   uint64_t count = 1;  // may wrap on the way to a size of zero
   for (const int64_t size : shape) count *= size;

@@ -1,6 +1,7 @@
 // Builds error messages.
 #pragma once
 
+#include <initializer_list>
 #include <ostream>
 #include <sstream>
 #include <type_traits>
@@ -10,6 +11,12 @@
 #include "narrowcast/tensor.hpp"
 
 namespace narrowcast::api {
+
+template <class Enum>
+std::string_view name_in(Enum value, std::initializer_list<const char*> names) {
+  const auto index = static_cast<size_t>(value);
+  return index < names.size() ? names.begin()[index] : "";
+}
 
 inline void print(std::ostream& stream, const Dims& dims) {
   stream << '[';
@@ -31,10 +38,15 @@ void print(std::ostream& stream, const T& value) {
 }
 
 template <class... Parts>
-[[gnu::cold, gnu::noinline]] Status invalid(const Parts&... parts) {
+std::string text(const Parts&... parts) {
   std::ostringstream stream;
   (print(stream, parts), ...);
-  return {StatusCode::invalid_argument, stream.str()};
+  return stream.str();
+}
+
+template <class... Parts>
+[[gnu::cold, gnu::noinline]] Status invalid(const Parts&... parts) {
+  return {StatusCode::invalid_argument, text(parts...)};
 }
 
 }  // namespace narrowcast::api

@@ -3,7 +3,6 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <initializer_list>
 
 #include "api/message.hpp"
 #include "narrowcast/formats/element.hpp"
@@ -14,12 +13,7 @@ namespace narrowcast {
 namespace {
 
 using api::invalid;
-
-template <class Enum>
-std::string_view name_in(Enum value, std::initializer_list<const char*> names) {
-  const auto index = static_cast<size_t>(value);
-  return index < names.size() ? names.begin()[index] : "";
-}
+using api::name_in;
 
 bool is_supported(Block block) {
   const int size = block.columns;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrowcast/context.hpp"
+#include "narrowcast/formats/linear_problem.hpp"
 #include "narrowcast/formats/problem.hpp"
 
 namespace narrowcast::cpu_ref {
@@ -10,5 +11,6 @@ void run(const Context& context, const formats::QuantizeProblem& problem);
 void run(const Context& context, const formats::DequantizeProblem& problem);
 void run(const Context& context, const formats::CopyScalesProblem& problem);
 void run(const Context& context, const formats::FnuzCodesProblem& problem);
+void run(const Context& context, const formats::LinearProblem& problem);
 
 }  // namespace narrowcast::cpu_ref

@@ -1,26 +1,11 @@
 #include "gpu/runtime.hpp"
 
-#include <cuda_runtime_api.h>
-
 #include <array>
 #include <string>
 
-#include "gpu/device_guard.hpp"
+#include "cuda/calls.hpp"
 
 namespace narrowcast::gpu {
-namespace {
-
-using Guard = DeviceGuard<cudaGetDevice, cudaSetDevice, cudaGetLastError>;
-
-// Also clears the error, so that the caller's next check does not take it for its own.
-Status check(cudaError_t error, const char* doing) {
-  if (error == cudaSuccess) return {};
-  cudaGetLastError();
-  return {StatusCode::device_error,
-          std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(error)};
-}
-
-}  // namespace
 
 const BuildInfo kBuild{NC_VERSION, "cuda", NC_ARCHITECTURES, CUDART_VERSION / 1000};
 
@@ -62,22 +47,30 @@ Status query_facts(int device, DeviceFacts& facts) {
            .threads_per_multiprocessor = properties.maxThreadsPerMultiProcessor,
            .wave_size = properties.warpSize,
            // Asked of the code, not the card: code for an older target does not wait for its predecessor.
-           .dependent_launch = code.ptxVersion >= 90};
+           .dependent_launch = code.ptxVersion >= 90,
+           .fp8_matrix = code.ptxVersion >= 89,
+           .hopper = kHasHopper && number == "90"};
   return {};
 }
 
 Status launch(const LaunchRequest& request) {
   const Guard guard(request.device);
   NC_RETURN_IF_ERROR(check(guard.error(), "selecting the GPU"));
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(request.blocks);
   config.blockDim = dim3(request.threads);
   config.stream = static_cast<cudaStream_t>(request.stream);
-  config.attrs = &dependent;
-  config.numAttrs = request.dependent ? 1 : 0;
+  config.dynamicSmemBytes = request.shared_bytes;
+  config.attrs = attributes.data();
+  if (request.dependent) {
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (request.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {request.cluster, 1, 1};
+  }
   std::array args{const_cast<void*>(request.args)};
   return check(cudaLaunchKernelExC(&config, request.kernel, args.data()), "launching a kernel");
 }

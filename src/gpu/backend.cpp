@@ -8,10 +8,14 @@
 #include <vector>
 
 #include "gpu/runtime.hpp"
+#include "narrowcast/plan/linear.hpp"
+#include "narrowcast/plan/linear_instances.hpp"
 #include "narrowcast/plan/plan.hpp"
 
 namespace narrowcast {
 namespace {
+
+using gpu::LaunchRequest;
 
 // Asks about each device on its first use, since asking creates a context on it.
 class Devices {
@@ -59,20 +63,25 @@ const plan::Choices& choices_of(const Context& context) {
   return context.choices != nullptr ? *context.choices : kDefault;
 }
 
+LaunchRequest request_for(const Context& context, const DeviceFacts& facts) {
+  return {.device = context.device.index,
+          .stream = context.stream,
+          .dependent = facts.dependent_launch && !choices_of(context).plain_launch};
+}
+
 template <class Args>
-Status launch_all(const Context& context, const DeviceFacts& facts, plan::Launch<Args> launch) {
+Status launch_all(const Context& context, const DeviceFacts& facts, plan::Launch<Args> launch,
+                  const void* (*handle_of)(size_t) = gpu::kernel) {
+  LaunchRequest request = request_for(context, facts);
+  request.kernel = handle_of(launch.instance);
+  request.args = &launch.args;
+  request.threads = launch.threads;
   const plan::Choices& choices = choices_of(context);
   const uint64_t limit = plan::blocks_per_launch(launch.threads, choices);
   for (kernels::Grid& grid = launch.args.grid; grid.first_block < grid.blocks; grid.first_block += limit) {
     if (choices.launched != nullptr) choices.launched->push_back(launch.instance);
-    NC_RETURN_IF_ERROR(
-        gpu::launch({.device = context.device.index,
-                     .stream = context.stream,
-                     .kernel = gpu::kernel(launch.instance),
-                     .args = &launch.args,
-                     .blocks = static_cast<uint32_t>(std::min(limit, grid.blocks - grid.first_block)),
-                     .threads = launch.threads,
-                     .dependent = facts.dependent_launch && !choices.plain_launch}));
+    request.blocks = static_cast<uint32_t>(std::min(limit, grid.blocks - grid.first_block));
+    NC_RETURN_IF_ERROR(gpu::launch(request));
   }
   return {};
 }
@@ -114,6 +123,43 @@ Status run(const Context& context, const formats::CopyScalesProblem& problem) {
 }
 Status run(const Context& context, const formats::FnuzCodesProblem& problem) {
   return run_one(context, problem);
+}
+
+Status run(const Context& context, const formats::LinearProblem& problem,
+           const std::optional<LinearPlan>& forced) {
+  const DeviceFacts* facts = nullptr;
+  NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
+  if (problem.empty()) return {};
+  std::vector<plan::Candidate> all = plan::candidates(problem, *facts);
+  if (choices_of(context).width) std::erase_if(all, [&](auto& c) { return c.plan.kernel == LinearPlan::Kernel::portable || plan::kHopperInstances[c.instance].stages != choices_of(context).width; });
+  std::optional<LinearPlan> wanted = forced;
+  if (!wanted && context.tuning != nullptr && !context.tuning->empty())
+    wanted = context.tuning->find(plan::tuning_key(problem, *facts), problem.m);
+  auto chosen = std::ranges::find(all, wanted, &plan::Candidate::plan);
+  if (chosen == all.end()) {
+    if (forced) {
+      return {StatusCode::invalid_argument,
+              "the plan " + name(*forced) + " cannot run this product; survey_linear lists those that can"};
+    }
+    chosen = std::ranges::min_element(all, {}, &plan::Candidate::microseconds);
+  }
+  if (chosen->plan.kernel == LinearPlan::Kernel::portable)
+    return launch_all(context, *facts, plan::make_portable(problem, *chosen), portable_kernel);
+  const plan::Choices& choices = choices_of(context);
+  if (choices.launched != nullptr) choices.launched->push_back(chosen->instance);
+  plan::HopperLaunch hopper = plan::make_hopper(problem, *chosen, context.workspace.data(), *facts, choices);
+  return launch_hopper(request_for(context, *facts), hopper);
+}
+
+Status survey(const Context& context, const formats::LinearProblem& problem, LinearSurvey& survey) {
+  const DeviceFacts* facts = nullptr;
+  NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
+  survey.key = plan::tuning_key(problem, *facts);
+  if (problem.empty()) return {};
+  std::vector<plan::Candidate> all = plan::candidates(problem, *facts);
+  std::ranges::stable_sort(all, {}, &plan::Candidate::microseconds);
+  for (const plan::Candidate& candidate : all) survey.plans.push_back(candidate.plan);
+  return {};
 }
 
 }  // namespace gpu

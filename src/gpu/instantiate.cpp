@@ -60,8 +60,7 @@ const void* handle_at(size_t position, std::index_sequence<Position...> /*all*/)
 
 template <>
 const void* kernel_in_share<NC_SHARE>(size_t position) {
-  constexpr size_t kCount = (plan::kInstances.size() - NC_SHARE + kShares - 1) / kShares;
-  return handle_at(position, std::make_index_sequence<kCount>());
+  return handle_at(position, std::make_index_sequence<share_size(plan::kInstances.size(), NC_SHARE)>());
 }
 
 }  // namespace narrowcast::gpu

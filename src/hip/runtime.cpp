@@ -58,7 +58,8 @@ Status query_facts(int device, DeviceFacts& facts) {
            .multiprocessors = properties.multiProcessorCount,
            .threads_per_multiprocessor = properties.maxThreadsPerMultiProcessor,
            .wave_size = properties.warpSize,
-           .native_fp8 = architecture == "gfx942" ? Format::e4m3fnuz : Format::e4m3};
+           .native_fp8 = architecture == "gfx942" ? Format::e4m3fnuz : Format::e4m3,
+           .fp8_matrix = architecture == "gfx942" || architecture == "gfx950"};
   return {};
 }
 

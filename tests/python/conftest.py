@@ -1,5 +1,12 @@
+import os
+import tempfile
+
 import pytest
 import torch
+
+# Before narrowcast is imported, so that the tests neither read nor write the user's table.
+_folder = tempfile.TemporaryDirectory()
+os.environ["NARROWCAST_TUNING"] = os.path.join(_folder.name, "tuning.json")
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 import torch
 
+import narrowcast as nc
+
 PARTS = ("data", "scale", "zero_point", "global_scale", "offset")
 
 
@@ -33,3 +35,14 @@ def poison(q):
         if getattr(q, name) is not None:
             getattr(q, name).untyped_storage().fill_(0x7F)
     return q
+
+
+def values(factor):
+    """What a tensor or a Quantized means, in float64 on the CPU."""
+    return (nc.dequantize(factor) if isinstance(factor, nc.Quantized) else factor).cpu().double()
+
+
+def assert_close_to_float64(actual, expected):
+    """Within the output's rounding, and a thousandth of the largest value for the sums."""
+    largest = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(values(actual), expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-3 * largest)

@@ -16,6 +16,8 @@
 #define NC_DEVICE inline
 #define NC_KERNEL
 #define NC_ROOMY_KERNEL
+#define NC_KERNEL_OF(threads, resident)
+#define NC_IN_PLACE
 #define NC_SHARED static
 #define NC_TABLE inline constexpr
 #define NC_UNROLL
@@ -38,15 +40,15 @@ template <class T>
 void compute_now(T& /*value*/) {}
 
 inline uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask, Site site = Site::current()) {
-  const auto lanes = simulator::exchange(value, site);
+  const auto lanes = simulator::exchange({value}, site);
   const uint32_t source = (thread_index() % lanes.size()) ^ lane_mask;
-  if (source < lanes.size()) return lanes[source];
+  if (source < lanes.size()) return lanes[source][0];
   simulator::fault("shuffle from outside the wave");
   return value;
 }
 
 inline uint32_t wave_max(uint32_t value, Site site = Site::current()) {
-  return std::ranges::max(simulator::exchange(value, site));
+  return std::ranges::max(simulator::exchange({value}, site))[0];
 }
 
 template <class T>
@@ -134,6 +136,9 @@ const void* kernel_handle() {
 
 inline float divide(float a, float b) { return a / b; }
 inline float clamp(float value, float low, float high) { return std::fmin(std::fmax(value, low), high); }
+
+inline float rough_exp2(float value) { return value < -126 ? 0 : std::exp2(value); }
+inline float rough_reciprocal(float value) { return std::fabs(value) > 0x1p126F ? 0 : 1 / value; }
 
 // Wrong wherever the abstraction promises nothing.
 inline float reciprocal(float value) {

@@ -23,7 +23,7 @@ struct Thread {
   context::fiber fiber;
   State state = State::done;
   std::source_location site;
-  uint32_t value = 0;
+  Registers value{};
   bool waited = false;
 };
 
@@ -58,7 +58,7 @@ class Machine {
   }
 
   Thread& current() { return threads_[position.thread]; }
-  std::span<const uint32_t> exchanged() const { return std::span(exchanged_).first(position.isa.wave_size); }
+  std::span<const Registers> exchanged() const { return std::span(exchanged_).first(position.isa.wave_size); }
 
   void stop(State state, std::source_location site) {
     current().state = state;
@@ -132,7 +132,7 @@ class Machine {
   }
 
   std::array<Thread, device::kMaxThreads> threads_;
-  std::array<uint32_t, 64> exchanged_{};
+  std::array<Registers, 64> exchanged_{};
   context::fiber scheduler_;
   Entry entry_ = nullptr;
   const void* args_ = nullptr;
@@ -155,7 +155,7 @@ void fault(const std::string& what) { Machine::get().fault(what); }
 void barrier(std::source_location site) { Machine::get().stop(State::at_barrier, site); }
 void wait_for_inputs() { Machine::get().current().waited = true; }
 
-std::span<const uint32_t> exchange(uint32_t value, std::source_location site) {
+std::span<const Registers> exchange(const Registers& value, std::source_location site) {
   Machine& machine = Machine::get();
   machine.current().value = value;
   machine.stop(State::in_exchange, site);

@@ -2,6 +2,7 @@
 // is the order that exposes a missing barrier.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <source_location>
@@ -34,8 +35,10 @@ void fault(const std::string& what);
 
 void barrier(std::source_location site);
 
-// Waits for the wave, and returns each lane's value.
-std::span<const uint32_t> exchange(uint32_t value, std::source_location site);
+using Registers = std::array<uint32_t, 6>;
+
+// Waits for the wave, and returns each lane's registers.
+std::span<const Registers> exchange(const Registers& value, std::source_location site);
 
 void wait_for_inputs();
 

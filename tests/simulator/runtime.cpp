@@ -21,9 +21,9 @@ constexpr std::array kTargets{
     Target{"sm_80", {.wave_size = 32, .wave_reduce = true, .ptx = true}},
     Target{"sm_90", {.wave_size = 32, .wave_reduce = true, .ptx = true, .ptx_fp8 = true}},
     Target{"sm_100a", {.wave_size = 32, .wave_reduce = true, .ptx = true, .ptx_fp8 = true, .ptx_fp4 = true}},
-    Target{"gfx90a", {.wave_size = 64}},
-    Target{"gfx942", {.wave_size = 64, .amd_fnuz = true}},
-    Target{"gfx950", {.wave_size = 64, .amd_ocp = true, .amd_fp4 = true}},
+    Target{"gfx90a", {.wave_size = 64, .mfma = true}},
+    Target{"gfx942", {.wave_size = 64, .amd_fnuz = true, .mfma = true}},
+    Target{"gfx950", {.wave_size = 64, .amd_ocp = true, .amd_fp4 = true, .mfma = true}},
     Target{"gfx1201", {.wave_size = 32, .amd_ocp = true}},
 };
 
@@ -41,7 +41,8 @@ Status query_facts(int device, DeviceFacts& facts) {
            .multiprocessors = 2,
            .threads_per_multiprocessor = 1024,
            .wave_size = static_cast<int>(target.isa.wave_size),
-           .native_fp8 = target.isa.amd_fnuz ? Format::e4m3fnuz : Format::e4m3};
+           .native_fp8 = target.isa.amd_fnuz ? Format::e4m3fnuz : Format::e4m3,
+           .fp8_matrix = target.isa.ptx_fp8 || (target.isa.mfma && (target.isa.amd_fnuz || target.isa.amd_ocp))};
   return {};
 }
 

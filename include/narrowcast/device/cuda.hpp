@@ -54,11 +54,20 @@ NC_DEVICE void compute_now(T& value) {
 NC_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
 NC_DEVICE float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
 
+NC_DEVICE float rough_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+NC_DEVICE float rough_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Correctly rounded from 2^-126 to 2^100: what rcp.rn compiles to, without its branch for the other cases.
 // PTX does not promise that, so a hardware test tries every significand.
 NC_DEVICE float reciprocal(float value) {
-  float estimate = 0;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
+  const float estimate = rough_reciprocal(value);
   return fmaf(estimate, fmaf(-value, estimate, 1.0F), estimate);
 }
 
@@ -157,6 +166,25 @@ NC_DEVICE uint32_t cvt_f16x2_e2m1x2([[maybe_unused]] uint32_t pair) {
   return result;
 }
 
+#define NC_MMA(shape_and_types)                                                                        \
+  "mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(c.word[0]), "+r"(c.word[1]), "+r"(c.word[2]), "+r"(c.word[3])                             \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1])
+
+// 16 rows by 8 columns, over 32 bytes of K.
+NC_DEVICE Words<4> mma(DType dtype, const Words<4>& a, const Words<2>& b, Words<4> c) {
+  switch (dtype) {
+    // NOLINTNEXTLINE(bugprone-branch-clone): the instructions differ
+    case DType::int8: asm(NC_MMA("m16n8k32.row.col.s32.s8.s8.s32")); break;
+    case DType::bf16: asm(NC_MMA("m16n8k16.row.col.f32.bf16.bf16.f32")); break;
+    case DType::fp16: asm(NC_MMA("m16n8k16.row.col.f32.f16.f16.f32")); break;
+    case DType::e4m3: NC_FP8_ASM(NC_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32")); break;
+    default: NC_FP8_ASM(NC_MMA("m16n8k32.row.col.f32.e5m2.e5m2.f32")); break;
+  }
+  return c;
+}
+
+#undef NC_MMA
 #undef NC_FP8_ASM
 #undef NC_FP4_ASM
 

@@ -1,14 +1,16 @@
 // The device abstraction. Kernels include this, and never test a vendor's macro.
 //
 // A back end defines, in narrowcast::device:
-//   NC_DEVICE, NC_KERNEL, NC_ROOMY_KERNEL, NC_SHARED, NC_TABLE, NC_UNROLL, NC_NO_UNROLL
+//   NC_DEVICE, NC_KERNEL, NC_ROOMY_KERNEL, NC_KERNEL_OF, NC_IN_PLACE
+//   NC_SHARED, NC_TABLE, NC_UNROLL, NC_NO_UNROLL
 //   isa, thread_index, block_index, block_size, kernel_handle
 //   barrier, Shared, shuffle_xor, wave_max, atomic_add     every thread of the block or wave must take part
 //   load, store                                            at the type's alignment
 //   compute_now                                            a scheduling hint
 //   wait_for_inputs                                        before a kernel's first access to global memory
 //   divide, reciprocal, clamp, max_magnitudes, widen_fp16, narrow_pair
-// and, with NC_HAS_PTX or NC_HAS_AMDGCN, that vendor's conversion instructions.
+//   rough_exp2, rough_reciprocal                           within 2^-22; subnormals may count as zero
+// and, with NC_HAS_PTX or NC_HAS_AMDGCN, that vendor's conversion and matrix instructions.
 #pragma once
 
 #if defined(NC_DEVICE_BACKEND_HEADER)

@@ -13,6 +13,14 @@
 #define NC_KERNEL __global__ __launch_bounds__(::narrowcast::device::kMaxThreads)
 // For a kernel that is better off with more registers than with more resident threads.
 #define NC_ROOMY_KERNEL __global__ __launch_bounds__(::narrowcast::device::kMaxThreads, 1)
+#if defined(__HIP__)
+#define NC_KERNEL_OF(threads, resident) __global__ __launch_bounds__(threads)
+#define NC_IN_PLACE
+#else
+#define NC_KERNEL_OF(threads, resident) __global__ __launch_bounds__(threads, resident)
+// Lets a kernel take the address of its argument without copying it to local memory.
+#define NC_IN_PLACE __grid_constant__
+#endif
 // At namespace scope only: nvcc silently leaves a function's static table full of zeros.
 #define NC_TABLE static __device__ constexpr
 #define NC_SHARED __shared__

@@ -28,6 +28,12 @@
 #define NC_AMD_FP4 0
 #endif
 
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#define NC_AMD_MFMA 1
+#else
+#define NC_AMD_MFMA 0
+#endif
+
 // warpSize is not a constant in ROCm 7.
 #if defined(__GFX9__)
 #define NC_AMD_WAVE 64
@@ -41,7 +47,8 @@ NC_DEVICE constexpr Isa isa() {
   return {.wave_size = NC_AMD_WAVE,
           .amd_fnuz = NC_AMD_FNUZ != 0,
           .amd_ocp = NC_AMD_OCP != 0,
-          .amd_fp4 = NC_AMD_FP4 != 0};
+          .amd_fp4 = NC_AMD_FP4 != 0,
+          .mfma = NC_AMD_MFMA != 0};
 }
 
 NC_DEVICE uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask) {
@@ -64,6 +71,8 @@ NC_DEVICE void compute_now(T& /*value*/) {}
 // Correctly rounded unless the build asks for fast math, which ours never does.
 NC_DEVICE float divide(float a, float b) { return a / b; }
 NC_DEVICE float reciprocal(float value) { return 1.0F / value; }
+NC_DEVICE float rough_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+NC_DEVICE float rough_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 NC_DEVICE float clamp(float value, float low, float high) {
   return __builtin_amdgcn_fmed3f(value, low, high);
 }
@@ -159,6 +168,39 @@ NC_DEVICE FloatPair cvt_pk_f32_fp4([[maybe_unused]] uint32_t word) {
 
 #undef NC_FP8_BUILTIN
 #undef NC_FP4_BUILTIN
+
+template <class T>
+using Vector4 = T __attribute__((ext_vector_type(4)));
+
+#define NC_MFMA(instruction, In, Sum, a, b)                                                              \
+  c = __builtin_bit_cast(Words<4>, __builtin_amdgcn_mfma_##instruction(__builtin_bit_cast(In, a),        \
+                                                                       __builtin_bit_cast(In, b),        \
+                                                                       __builtin_bit_cast(Vector4<Sum>, c), 0, 0, 0))
+
+// 16 rows by 16 columns, over 32 bytes of K.
+NC_DEVICE Words<4> mfma([[maybe_unused]] DType dtype, [[maybe_unused]] const Words<2>& a,
+                        [[maybe_unused]] const Words<2>& b, Words<4> c) {
+#if NC_AMD_MFMA
+  switch (dtype) {
+    case DType::bf16: NC_MFMA(f32_16x16x16bf16_1k, Vector4<int16_t>, float, a, b); break;
+    case DType::fp16: NC_MFMA(f32_16x16x16f16, Vector4<_Float16>, float, a, b); break;
+#if defined(__gfx90a__)
+    case DType::int8:
+      NC_MFMA(i32_16x16x16i8, int, int, a.word[0], b.word[0]);
+      NC_MFMA(i32_16x16x16i8, int, int, a.word[1], b.word[1]);
+      break;
+    default: __builtin_trap();
+#else
+    case DType::int8: NC_MFMA(i32_16x16x32_i8, int64_t, int, a, b); break;
+    case DType::e5m2: NC_MFMA(f32_16x16x32_bf8_bf8, int64_t, float, a, b); break;
+    default: NC_MFMA(f32_16x16x32_fp8_fp8, int64_t, float, a, b); break;
+#endif
+  }
+#endif
+  return c;
+}
+
+#undef NC_MFMA
 
 }  // namespace amdgcn
 }  // namespace narrowcast::device

@@ -14,6 +14,7 @@ struct Isa {
   bool amd_fnuz = false;     // gfx942, whose FP8 instructions mean the fnuz formats
   bool amd_ocp = false;      // gfx950 and gfx12, where the same instructions mean e4m3 and e5m2
   bool amd_fp4 = false;      // gfx950
+  bool mfma = false;         // gfx90a, gfx942 and gfx950
 };
 
 inline constexpr uint32_t kMaxThreads = 1024;

@@ -1,11 +1,10 @@
 // The table of compiled kernels. Whatever no tuned entry covers runs on its family's general kernel.
 #pragma once
 
-#include <array>
-#include <cstddef>
 #include <initializer_list>
 
 #include "narrowcast/kernels/arguments.hpp"
+#include "narrowcast/plan/table.hpp"
 
 namespace narrowcast::plan {
 
@@ -74,16 +73,6 @@ constexpr void for_each_instance(Add add) {
   general(Family::fnuz_codes);
 }
 
-inline constexpr auto kInstances = [] {
-  constexpr size_t kCount = [] {
-    size_t count = 0;
-    for_each_instance([&count](Instance) { ++count; });
-    return count;
-  }();
-  std::array<Instance, kCount> table{};
-  size_t next = 0;
-  for_each_instance([&](Instance instance) { table[next++] = instance; });
-  return table;
-}();
+inline constexpr auto kInstances = make_table<Instance>([](auto add) { for_each_instance(add); });
 
 }  // namespace narrowcast::plan

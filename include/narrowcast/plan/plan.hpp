@@ -25,7 +25,7 @@ struct Choices {
   int threads = 0;
   int partials = 0;
   int64_t blocks_per_launch = 0;
-  std::vector<size_t>* launched = nullptr;  // gets each launch's index in kInstances
+  std::vector<size_t>* launched = nullptr;  // gets each launch's index in its table
 };
 
 template <class Args>

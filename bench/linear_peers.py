@@ -1,0 +1,89 @@
+"""A layer's random operands, and the other libraries' matmuls on them."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import narrowcast as nc
+from narrowcast import _timing
+
+Call = Callable[[int], Tensor]
+
+
+class Layer:
+    def __init__(self, m: int, n: int, k: int) -> None:
+        self.shape = m, n, k
+        self.x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
+        self.w, self.up = torch.randn(2, n, k, dtype=torch.bfloat16, device="cuda") * k**-0.5
+        self.bias = torch.randn(n, dtype=torch.bfloat16, device="cuda")
+        self.out_scale = torch.tensor([1 / 16], device="cuda")
+
+    def activations(self, scheme: str | nc.Scheme | None) -> _timing.Rotation:
+        return _timing.Rotation(self.x if scheme is None else nc.quantize(self.x, scheme))
+
+    def weights(self, scheme: str, *, up: bool = False) -> _timing.Rotation:
+        return _timing.Rotation(nc.quantize(self.up if up else self.w, scheme))
+
+    def outputs(self, dtype: torch.dtype, width: int = 1) -> _timing.Rotation:
+        return _timing.Rotation(self.x.new_empty(self.shape[0], width * self.shape[1], dtype=dtype))
+
+    def corner(self, *, gated: bool, activation: str) -> Tensor:
+        """The last rows and columns of the result, from the unquantized values."""
+        x = self.x[-32:].float()
+        y: Tensor = x @ self.w[-128:].float().T
+        if gated:
+            return torch.nn.functional.silu(y) * (x @ self.up[-128:].float().T) / self.out_scale
+        return getattr(torch.nn.functional, activation)(y + self.bias[-128:]) if activation else y
+
+
+def _scaled_mm(layer: Layer, weight: Tensor | None = None) -> Call:
+    a = layer.activations("fp8_tensor")
+    w = _timing.Rotation(nc.quantize(layer.w if weight is None else weight, "fp8_tensor"))
+    out = layer.outputs(torch.bfloat16, 1 if weight is None else 2)
+    return lambda i: torch._scaled_mm(
+        a[i].data, w[i].data.T, a[i].scale, w[i].scale, out_dtype=torch.bfloat16, out=out[i]
+    )
+
+
+def _gate(both: Tensor, scale: Tensor) -> Tensor:
+    gate, up = both.float().chunk(2, -1)
+    return (torch.nn.functional.silu(gate) * up / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def _scaled_mm_and_gate(layer: Layer) -> Call:
+    product = _scaled_mm(layer, torch.cat([layer.w, layer.up]))
+    torch.compiler.reset()
+    gate = torch.compile(_gate, fullgraph=True, dynamic=False)
+    return lambda i: gate(product(i), layer.out_scale)
+
+
+YARDSTICKS: dict[str, Callable[[Layer], Call]] = {
+    "_scaled_mm": _scaled_mm,
+    "_scaled_mm and gate": _scaled_mm_and_gate,
+}
+
+
+def _deep_gemm(layer: Layer) -> Call:
+    library: Any = importlib.import_module("deep_gemm")
+    a = layer.activations(nc.scheme("fp8_group128", scale_layout="column_major_aligned"))
+    w, out = layer.weights("fp8_block128"), layer.outputs(torch.bfloat16)
+
+    def call(i: int) -> Tensor:
+        result: Tensor = out[i]
+        library.fp8_gemm_nt((a[i].data, a[i].scale), (w[i].data, w[i].scale), result)
+        return result
+
+    return call
+
+
+def installed(operation: str, layer: Layer) -> dict[str, Call]:
+    peers = [("fp8_block128", "DeepGEMM", "deep_gemm", _deep_gemm)]
+    return {
+        f"{operation} by {name}": make(layer)
+        for of, name, module, make in peers
+        if of == operation and importlib.util.find_spec(module)
+    }

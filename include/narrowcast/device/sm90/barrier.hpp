@@ -1,0 +1,121 @@
+// Hopper's barriers and clusters. Everything in this folder compiles for sm_90a alone.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/device.hpp"
+
+namespace narrowcast::device::sm90 {
+
+inline constexpr uint32_t kWarpgroupThreads = 128;
+
+NC_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The block's dynamic shared memory. A kernel with no static shared memory gets this alignment.
+template <class Storage>
+NC_DEVICE Storage& dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char nc_shared[];
+  return *reinterpret_cast<Storage*>(nc_shared);
+}
+
+// By a shuffle, which tells the compiler that the whole warp agrees.
+NC_DEVICE uint32_t warp_index() { return __shfl_sync(0xFFFFFFFFU, thread_index() / 32, 0); }
+NC_DEVICE uint32_t grid_size() { return gridDim.x; }
+NC_DEVICE void sync_warp() { __syncwarp(); }
+
+// True in one lane of a converged warp.
+NC_DEVICE bool elected() {
+  uint32_t result = 0;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; selp.b32 %0, 1, 0, chosen; }"
+               : "=r"(result));
+  return result != 0;
+}
+
+// A barrier for the block's first `Threads` threads.
+template <uint32_t Threads>
+NC_DEVICE void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+NC_DEVICE uint32_t cluster_rank() {
+  uint32_t rank = 0;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Threads that have exited count as arrived. The relaxed form orders no memory access.
+NC_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+NC_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+NC_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in another block of the cluster.
+NC_DEVICE uint32_t address_in(uint32_t rank, const void* pointer) {
+  uint32_t address = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+NC_DEVICE void load_from(uint32_t rank, const float* pointer, float (&values)[4]) {
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+               : "r"(address_in(rank, pointer))
+               : "memory");
+}
+
+// Every warp of a warpgroup must ask for the same number.
+template <int Registers>
+NC_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+NC_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// An mbarrier. A phase ends when all its arrivals and all its expected bytes are in.
+class Barrier {
+ public:
+  NC_DEVICE void init(uint32_t arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  // Between `init` and the block's or cluster's barrier that publishes it.
+  static NC_DEVICE void fence_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+  NC_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  NC_DEVICE void arrive_in(uint32_t rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this)) : "memory");
+  }
+
+  NC_DEVICE void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives when this thread's calls of `copy_word` so far have landed.
+  NC_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // For the end of the phase of this parity. A new barrier counts as having ended an odd one.
+  NC_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::
+            "r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  NC_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+}  // namespace narrowcast::device::sm90

@@ -1,0 +1,84 @@
+// Asynchronous copies: boxes of a tensor by TMA, and single words.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/sm90/barrier.hpp"
+
+namespace narrowcast::device::sm90 {
+
+// Where a box begins in a [batches, rows, bytes] tensor. Loads past an edge give zeros, and stores are cut.
+struct Corner {
+  uint32_t byte;
+  uint32_t row;
+  uint32_t batch;
+};
+
+NC_DEVICE uint64_t cache_policy(bool evict_first) {
+  uint64_t policy = 0;
+  if (evict_first) {  // NOLINT(bugprone-branch-clone): the instructions differ
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Each `map` is a tensor map in the kernel's arguments.
+NC_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+// Into L2, which every write passes through. So unlike a load, this is safe before wait_for_inputs.
+NC_DEVICE void prefetch_box(const void* map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(at.byte),
+               "r"(at.row), "r"(at.batch));
+}
+
+NC_DEVICE void load_box(void* to, const void* map, Corner at, Barrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+// To the same place, and the same barrier, in both blocks of a cluster of two.
+NC_DEVICE void load_box_for_pair(void* to, const void* map, Corner at, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "h"(uint16_t{3})
+      : "memory");
+}
+
+// Each thread that wrote shared memory calls this before TMA or wgmma reads it.
+NC_DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+NC_DEVICE void store_box(const void* map, Corner at, const void* from, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
+          "l"(map),
+      "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(shared_address(from)), "l"(policy)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until all but this thread's last `Pending` stores have read their shared memory.
+template <int Pending>
+NC_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+NC_DEVICE void copy_word(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+NC_DEVICE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+NC_DEVICE void store_matrices(void* row, const Words<4>& pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(pairs.word[0]), "r"(pairs.word[1]), "r"(pairs.word[2]), "r"(pairs.word[3])
+               : "memory");
+}
+
+}  // namespace narrowcast::device::sm90

@@ -1,0 +1,81 @@
+// A warpgroup's matrix instruction: 64 rows by N columns, over 32 bytes of K.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/sm90/barrier.hpp"
+#include "narrowcast/scheme.hpp"
+
+namespace narrowcast::device::sm90 {
+
+// Sum 4j + 2h + e of lane l in warp w is row 16w + l / 4 + 8h, and column 8j + 2(l % 4) + e.
+// They are int32 for int8 operands, and else fp32.
+template <int Columns>
+using Accumulator = uint32_t[Columns / 2];
+
+// Rows of 128 bytes as TMA swizzles them, from a multiple of 1024.
+class SharedRows {
+ public:
+  NC_DEVICE explicit SharedRows(const void* first) : sixteenths_((shared_address(first) & 0x3FFFF) / 16) {}
+
+  // `offset` counts 16 bytes.
+  NC_DEVICE uint64_t descriptor(uint32_t offset) const {
+    constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
+    return kSwizzled | (sixteenths_ + offset);
+  }
+
+ private:
+  uint32_t sixteenths_;
+};
+
+// Keeps the compiler from moving a register's other uses across this point.
+NC_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <int N>
+NC_DEVICE void pin(uint32_t (&registers)[N]) {
+  NC_UNROLL
+  for (uint32_t& value : registers) pin(value);
+}
+
+NC_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+NC_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+NC_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// The sums come after the other operands, so that each width's list extends the one before.
+#define NC_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
+#define NC_NAMES_32 NC_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define NC_NAMES_64 NC_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define NC_NAMES_112 NC_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+  ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define NC_NAMES_128 NC_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define NC_EIGHT(i) "+r"(d[i]), "+r"(d[(i) + 1]), "+r"(d[(i) + 2]), "+r"(d[(i) + 3]), "+r"(d[(i) + 4]), "+r"(d[(i) + 5]), "+r"(d[(i) + 6]), "+r"(d[(i) + 7])
+#define NC_SUMS_16 NC_EIGHT(0)
+#define NC_SUMS_32 NC_SUMS_16, NC_EIGHT(8)
+#define NC_SUMS_64 NC_SUMS_32, NC_EIGHT(16), NC_EIGHT(24)
+#define NC_SUMS_112 NC_SUMS_64, NC_EIGHT(32), NC_EIGHT(40), NC_EIGHT(48)
+#define NC_SUMS_128 NC_SUMS_112, NC_EIGHT(56)
+
+#define NC_WGMMA(n, types, signs) \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k32." types " {" NC_NAMES_##n "}, %0, %1, add" signs "; }" : "+l"(rows), "+l"(columns), "+r"(add), NC_SUMS_##n)
+
+#define NC_WGMMA_OF_WIDTH(n) \
+  if constexpr (Columns == (n) && F == Format::e4m3) NC_WGMMA(n, "f32.e4m3.e4m3", ", 1, 1"); \
+  if constexpr (Columns == (n) && F == Format::e5m2) NC_WGMMA(n, "f32.e5m2.e5m2", ", 1, 1"); \
+  if constexpr (Columns == (n) && F == Format::int8) NC_WGMMA(n, "s32.s8.s8", "")
+
+// Starts d = rows x columns, plus d if `add` is not zero.
+template <Format F, int Columns>
+NC_DEVICE void start_product(Accumulator<Columns>& d, uint64_t rows, uint64_t columns, uint32_t add) {
+  static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 112 || Columns == 128);
+  NC_WGMMA_OF_WIDTH(16);
+  NC_WGMMA_OF_WIDTH(32);
+  NC_WGMMA_OF_WIDTH(64);
+  NC_WGMMA_OF_WIDTH(112);
+  NC_WGMMA_OF_WIDTH(128);
+}
+
+}  // namespace narrowcast::device::sm90

@@ -1,0 +1,48 @@
+// Each activation takes at most two special-function instructions, which are what an epilogue waits for.
+#pragma once
+
+#include "narrowcast/device/device.hpp"
+#include "narrowcast/linear.hpp"
+
+namespace narrowcast::kernels {
+
+NC_DEVICE float relu(float x) { return x < 0 ? 0.0F : x; }  // keeps NaN
+
+// x / (1 + 2^exponent)
+NC_DEVICE float damped(float x, float exponent) {
+  return x * device::rough_reciprocal(1 + device::rough_exp2(exponent));
+}
+
+NC_DEVICE float silu(float x) { return damped(x, x * -1.44269504F); }
+NC_DEVICE float gelu_tanh(float x) { return damped(x, x * fmaf(x * x, -0.102943240F, -2.30220820F)); }
+
+// relu(x) - t Φ(-t), with t = |x|. The polynomial is a minimax fit of log2 Φ(-t) that puts Φ within 5e-8,
+// and goes on falling, so the tail ends at zero.
+NC_DEVICE float gelu(float x) {
+  const float t = fminf(fabsf(x), 32);
+  float log_tail = fmaf(t, -9.86940449e-07F, 1.74701217e-05F);
+  log_tail = fmaf(t, log_tail, -8.60521031e-05F);
+  log_tail = fmaf(t, log_tail, -0.000362813764F);
+  log_tail = fmaf(t, log_tail, 0.00732997945F);
+  log_tail = fmaf(t, log_tail, -0.0526561029F);
+  log_tail = fmaf(t, log_tail, -0.459165037F);
+  log_tail = fmaf(t, log_tail, -1.15110898F);
+  return fmaf(-t, device::rough_exp2(fmaf(t, log_tail, -1)), relu(x));
+}
+
+template <int N>
+NC_DEVICE void activate(Activation activation, float (&values)[N]) {
+  const auto apply = [&](auto function) {
+    NC_UNROLL
+    for (float& value : values) value = function(value);
+  };
+  switch (activation) {
+    case Activation::identity: return;
+    case Activation::relu: return apply([](float x) { return relu(x); });
+    case Activation::gelu: return apply([](float x) { return gelu(x); });
+    case Activation::gelu_tanh: return apply([](float x) { return gelu_tanh(x); });
+    case Activation::silu: return apply([](float x) { return silu(x); });
+  }
+}
+
+}  // namespace narrowcast::kernels

@@ -1,0 +1,79 @@
+// Reads any operand, at any alignment, into the 16-byte pieces that the portable kernel multiplies.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/decode.hpp"
+#include "narrowcast/device/device.hpp"
+#include "narrowcast/device/matrix.hpp"
+#include "narrowcast/device/memory.hpp"
+#include "narrowcast/formats/linear_problem.hpp"
+#include "narrowcast/kernels/linear/epilogue.hpp"
+
+namespace narrowcast::kernels {
+
+using Piece = device::Words<4>;
+
+// The raw bits of `count` elements, up to `Elements`; the rest are zero.
+template <uint32_t Elements>
+NC_DEVICE Piece load_piece(const formats::Operand& operand, uint32_t batch, formats::Cell cell,
+                           uint32_t count) {
+  if (count == 0) return {};
+  const std::byte* address = operand.at(batch, cell);
+  const uint32_t bytes = (count * operand.bits() + 7) / 8;
+  if (!operand.transposed() && count == Elements && device::is_aligned(address, bytes)) {
+    if (bytes == 16) return device::load<Piece>(address);
+    const uint64_t bits = device::load_bits(address, bytes);
+    return {{static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32), 0, 0}};
+  }
+  Piece piece{};
+  if (!operand.transposed() && bytes % 4 == 0 && device::is_aligned(address, 4)) {
+    NC_UNROLL
+    for (uint32_t i = 0; i < 4; ++i) {
+      if (4 * i < bytes) piece.word[i] = device::load<uint32_t>(address + 4 * i);
+    }
+    return piece;
+  }
+  const int64_t stride = operand.transposed() ? operand.column_bytes : 1;
+  NC_UNROLL
+  for (uint32_t i = 0; i < 16; ++i) {
+    if (i < bytes) piece.word[i / 4] |= uint32_t{device::load<uint8_t>(address + i * stride)} << (i % 4 * 8);
+  }
+  return piece;
+}
+
+NC_DEVICE Affine load_affine(const formats::Operand& operand, uint32_t batch, formats::Cell cell,
+                             bool with_scale) {
+  const uint64_t index = operand.scale_index(batch, cell);
+  const PendingFloat scale(operand.scale, index, 1, with_scale);
+  const PendingFloat shift(operand.shift, index, 0);
+  return {scale.get(), shift.get() * operand.shift_sign()};
+}
+
+// Eight codes to 16-bit values, of which those from `count` on are zero.
+NC_DEVICE Piece widen_piece(const Piece& codes, Format format, const Affine& affine, uint32_t count,
+                            DType dtype) {
+  float values[8];
+  device::decode(format, codes.word[0] | uint64_t{codes.word[1]} << 32, values);
+  NC_UNROLL
+  for (uint32_t i = 0; i < 8; ++i) values[i] = i < count ? (values[i] + affine.shift) * affine.scale : 0;
+  Piece piece{};
+  NC_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    piece.word[i] = dtype == DType::bf16 ? device::narrow_pair<DType::bf16>(values[2 * i], values[2 * i + 1])
+                                         : device::narrow_pair<DType::fp16>(values[2 * i], values[2 * i + 1]);
+  }
+  return piece;
+}
+
+// The sum of the int8 codes that eight neighbouring lanes hold.
+NC_DEVICE float sum_of_codes(const Piece& piece) {
+  uint32_t sum = 0;
+  NC_UNROLL
+  for (const uint32_t word : piece.word) sum = device::add_dot(DType::int8, sum, word, 0x01010101);
+  NC_UNROLL
+  for (uint32_t mask = 1; mask < 8; mask *= 2) sum += device::shuffle_xor(sum, mask);
+  return static_cast<float>(static_cast<int32_t>(sum));
+}
+
+}  // namespace narrowcast::kernels

@@ -1,0 +1,64 @@
+// What the host passes to the Hopper matmuls. This header needs no GPU compiler.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/formats/linear_problem.hpp"
+#include "narrowcast/kernels/linear/arguments.hpp"
+
+namespace narrowcast::kernels::sm90 {
+
+inline constexpr uint32_t kStep = 128;  // of K, in each stage of the pipeline
+
+// A wide kernel's warp stores this much of its tile at a time.
+inline constexpr uint32_t kPatchRows = 16;
+inline constexpr uint32_t kPatchColumns = 64;
+
+// What happens to each step's sums.
+enum class Scaling : uint8_t {
+  none,    // they stay in the matrix unit: int8, and FP8 with fast_accum
+  whole,   // they are added to fp32 sums
+  coarse,  // the same, times a scale for each token and one for every 16 channels
+  fine,    // the same, with a scale for each channel
+};
+
+struct Instance {
+  Format format;
+  Scaling scaling;
+  bool narrow;
+  int tokens;
+  int channels;
+  int stages;
+  int buffers = 0;  // of each warp, for patches on their way out
+};
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+struct Args {
+  TensorMap a{};
+  TensorMap w[2]{};
+  TensorMap out{};
+  TileOrder order{};  // of the clusters
+  uint32_t cluster = 1;
+  uint32_t stage_bytes = 0;
+  uint32_t prefetch_steps = 0;
+  uint32_t knobs = 0;
+  const float* weight_sums = nullptr;
+  formats::LinearProblem problem{};
+};
+
+inline constexpr uint32_t kWeightSumThreads = 256;
+
+// Sums each row of int8 weights, which a zero point in the activations multiplies.
+struct WeightSumArgs {
+  formats::Operand w[2]{};
+  float* sums = nullptr;  // [batches, weights, n]
+  uint32_t weights = 1;
+  uint32_t rows = 0;  // of all the matrices
+  uint32_t n = 0;
+  uint32_t k = 0;
+};
+
+}  // namespace narrowcast::kernels::sm90

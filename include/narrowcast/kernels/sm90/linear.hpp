@@ -1,0 +1,85 @@
+// The Hopper matmuls: which warp does what.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/kernels/sm90/main_loop.hpp"
+#include "narrowcast/kernels/sm90/narrow_output.hpp"
+#include "narrowcast/kernels/sm90/producers.hpp"
+#include "narrowcast/kernels/sm90/wide_output.hpp"
+
+namespace narrowcast::kernels::sm90 {
+
+template <class C>
+NC_DEVICE void consume(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat) {
+  MainLoop<C> loop(storage, schedule, seat);
+  Sums<C> sums;
+  if constexpr (C::kNarrow) {
+    // These threads would only be waiting for the first stage.
+    storage.terms.load(schedule.args.problem, schedule.first, schedule.deferred(), device::thread_index(),
+                       C::kConsumers);
+    loop.run(sums);
+    write_narrow(storage, schedule, seat, sums);
+  } else {
+    WideOutput<C> output(storage, schedule.args, seat);
+    if (seat.warp >= 4 && schedule.args.knobs >> 8) { storage.full[0].wait(0); const long long t = clock64(); while (clock64() - t < (schedule.args.knobs >> 8) * 100) {} }
+    for (uint32_t index = schedule.first_tile; index < schedule.args.order.count; index += schedule.stride) {
+      loop.run(sums);
+      output.write(sums);
+    }
+    output.drain();
+    // No block may leave while the other still arrives at its barriers.
+    if (!schedule.paired()) return;
+    hw::cluster_arrive_relaxed();
+    hw::cluster_wait();
+  }
+}
+
+template <class C>
+NC_KERNEL_OF(C::kThreads, C::kNarrow ? C::kResident : 1)
+void hopper_linear(NC_IN_PLACE const Args args) {
+  auto& storage = hw::dynamic_shared<typename C::Storage>();
+  const Schedule<C> schedule{args};
+  const uint32_t warp = hw::warp_index();
+  constexpr uint32_t kFirstProducer = C::kConsumers / 32;
+  if (warp == kFirstProducer && hw::elected()) prefetch(schedule);
+  init_barriers(storage, schedule);
+  device::wait_for_inputs();
+
+  if (warp < kFirstProducer) {
+    if constexpr (C::kChunks > 1) hw::take_registers<232>();
+    consume(storage, schedule, Seat<C>{warp});
+  } else {
+    if constexpr (C::kChunks > 1) hw::give_up_registers<40>();
+    if (warp == kFirstProducer) {
+      if (hw::elected()) load_operands(storage, schedule);
+    } else if (warp == kFirstProducer + 1) {
+      if constexpr (C::kScaled) load_scales(storage, schedule);
+    } else if constexpr (!C::kNarrow) {
+      load_terms(storage, schedule);
+    }
+  }
+}
+
+// A warp for each row. Rows start at multiples of 16 bytes.
+template <uint32_t Threads>
+NC_KERNEL_OF(Threads, 1)
+void weight_sums(NC_IN_PLACE const WeightSumArgs args) {
+  const uint32_t index = device::block_index() * (Threads / 32) + device::thread_index() / 32;
+  const uint32_t lane = device::thread_index() % 32;
+  const uint32_t matrix = index / args.n;
+  device::wait_for_inputs();
+  if (index >= args.rows) return;
+  const std::byte* row = args.w[matrix % args.weights].at(matrix / args.weights, {index % args.n, 0});
+  int sum = 0;
+  for (uint32_t k = 16 * lane; k + 16 <= args.k; k += 16 * 32) {
+    NC_UNROLL
+    for (const uint32_t word : device::load<device::Words<4>>(row + k).word)
+      sum = __dp4a(static_cast<int>(word), 0x01010101, sum);
+  }
+  if (lane < args.k % 16) sum += device::load<int8_t>(row + args.k - 1 - lane);
+  sum = __reduce_add_sync(0xFFFFFFFFU, sum);
+  if (lane == 0) device::store(args.sums + index, static_cast<float>(sum));
+}
+
+}  // namespace narrowcast::kernels::sm90

@@ -1,0 +1,118 @@
+// The warps that feed the consumers.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/sm90/copy.hpp"
+#include "narrowcast/kernels/sm90/pipeline.hpp"
+
+namespace narrowcast::kernels::sm90 {
+
+NC_DEVICE hw::Corner corner_of(const formats::Operand& operand, uint32_t batch, uint32_t row, uint32_t step) {
+  return {step * kStep, row, operand.batch_bytes == 0 ? 0 : batch};
+}
+
+// One thread. While the kernel before this one drains, memory would otherwise be idle.
+template <class C>
+NC_DEVICE void prefetch(const Schedule<C>& schedule) {
+  const Args& args = schedule.args;
+  const Tile& tile = schedule.first;
+  hw::prefetch_map(&args.a);
+  hw::prefetch_map(&args.w[0]);
+  if (args.problem.gated) hw::prefetch_map(&args.w[1]);
+  const uint32_t end = formats::smaller(schedule.end_step, schedule.first_step + args.prefetch_steps);
+  if (tile.token != 0) return;
+  NC_NO_UNROLL
+  for (uint32_t step = schedule.first_step; step < end; ++step) {
+    hw::prefetch_box(&args.w[0], corner_of(args.problem.w[0], tile.batch, tile.channel, step));
+    if (args.problem.gated)
+      hw::prefetch_box(&args.w[1], corner_of(args.problem.w[1], tile.batch, tile.channel, step));
+  }
+}
+
+// One thread.
+template <class C>
+NC_DEVICE void load_operands(typename C::Storage& storage, const Schedule<C>& schedule) {
+  const Args& args = schedule.args;
+  const formats::LinearProblem& problem = args.problem;
+  const uint64_t keep = hw::cache_policy(false);
+  const uint64_t weight_policy = hw::cache_policy(args.order.down == 1 && !(args.knobs & 1));  // each is read once
+  const uint32_t half = schedule.rank * (C::kTokens / 2);
+  Cursor<C::kStages> cursor;
+  schedule.for_each_tile([&](const Tile& tile) {
+    NC_NO_UNROLL
+    for (uint32_t step = schedule.first_step; step < schedule.end_step; ++step, cursor.advance()) {
+      typename C::Stage& stage = storage.stages[cursor.stage];
+      hw::Barrier& full = storage.full[cursor.stage];
+      storage.empty[cursor.stage].wait(cursor.parity ^ 1);
+      full.arrive_expecting(args.stage_bytes);
+      hw::load_box(stage.channels, &args.w[0], corner_of(problem.w[0], tile.batch, tile.channel, step), full,
+                   weight_policy);
+      if (problem.gated) {
+        hw::load_box(stage.channels + C::kChannels / 2 * kStep, &args.w[1],
+                     corner_of(problem.w[1], tile.batch, tile.channel, step), full, weight_policy);
+      }
+      if (schedule.paired()) {
+        hw::load_box_for_pair(stage.tokens + half * kStep, &args.a,
+                              corner_of(problem.a, tile.batch, tile.token + half, step), full);
+      } else {
+        hw::load_box(stage.tokens, &args.a, corner_of(problem.a, tile.batch, tile.token, step), full, keep);
+      }
+    }
+  });
+}
+
+// One warp. Words are copied one by one, so any fp32 layout will do.
+template <class C>
+NC_DEVICE void load_scales(typename C::Storage& storage, const Schedule<C>& schedule) {
+  const formats::LinearProblem& problem = schedule.args.problem;
+  const uint32_t lane = device::thread_index() % 32;
+  const auto column_of = [](const formats::Operand& operand, uint32_t step) {
+    return reinterpret_cast<const float*>(operand.scale.data) +
+           uint64_t{step * kStep >> operand.column_shift} * operand.scale_grid.column_stride;
+  };
+  const auto copy = [](float& to, const float* column, const formats::Operand& operand, uint32_t scale_row) {
+    hw::copy_word(&to, column + uint64_t{scale_row} * operand.scale_grid.row_stride);
+  };
+  Cursor<C::kStages> cursor;
+  schedule.for_each_tile([&](const Tile& tile) {
+    const uint32_t tokens = formats::smaller<uint32_t>(C::kTokens, problem.m - tile.token);
+    NC_NO_UNROLL
+    for (uint32_t step = schedule.first_step; step < schedule.end_step; ++step, cursor.advance()) {
+      typename C::StageScales& scales = storage.scales[cursor.stage];
+      const float* column = column_of(problem.a, step);
+      storage.empty[cursor.stage].wait(cursor.parity ^ 1);
+      NC_UNROLL
+      for (uint32_t first = 0; first < C::kTokens; first += 32) {
+        const uint32_t i = first + lane;
+        if (i < tokens) copy(scales.tokens[i], column, problem.a, problem.a.scale_row(tile.batch, tile.token + i));
+      }
+      NC_UNROLL
+      for (uint32_t first = 0; first < C::kChannels / C::kChannelsPerScale; first += 32) {
+        const uint32_t i = first + lane;
+        const WeightRow place = WeightRow::of<C::kChannels>(problem, tile, i * C::kChannelsPerScale);
+        const formats::Operand& w = problem.w[place.weight];
+        if (i < C::kChannels / C::kChannelsPerScale && place.row < problem.n)
+          copy(scales.channels[i], column_of(w, step), w, w.scale_row(tile.batch, place.row));
+      }
+      storage.full[cursor.stage].arrive_after_copies();
+    }
+  });
+  hw::wait_for_words();
+}
+
+// Two warps, which have a whole main loop in which to fetch what its epilogue needs.
+template <class C>
+NC_DEVICE void load_terms(typename C::Storage& storage, const Schedule<C>& schedule) {
+  const uint32_t thread = device::thread_index() % 64;
+  uint32_t parity = 1;
+  schedule.for_each_tile([&](const Tile& tile) {
+    storage.terms_empty.wait(parity);
+    parity ^= 1;
+    if (thread == 0) storage.tile = tile;
+    storage.terms.load(schedule.args.problem, tile, schedule.deferred(), thread, 64);
+    storage.terms_full.arrive();
+  });
+}
+
+}  // namespace narrowcast::kernels::sm90

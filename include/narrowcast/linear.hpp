@@ -1,0 +1,74 @@
+// Matrix products of quantized operands. docs/numerics.md gives the formulas and their accuracy.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "narrowcast/context.hpp"
+#include "narrowcast/quantized.hpp"
+#include "narrowcast/status.hpp"
+#include "narrowcast/tensor.hpp"
+#include "narrowcast/tuning.hpp"
+
+namespace narrowcast {
+
+enum class Activation : uint8_t { identity, relu, gelu, gelu_tanh, silu };
+
+std::string_view name(Activation activation);
+
+// One side of a product: a quantized tensor, FP8 or int8 codes with no scale, or 16-bit activations.
+struct Factor {
+  Factor(const QuantizedView& quantized) : view(quantized) {}
+  Factor(const TensorView& tensor);
+
+  QuantizedView view;
+  bool plain = false;  // only `view.data` is present
+};
+
+struct LinearOptions {
+  TensorView bias{};  // [N] floats
+  Activation activation = Activation::identity;
+  float scale = 1;          // multiplies the sum, before the bias
+  bool fast_accum = false;  // allows FP8 sums to stay in the matrix unit's short accumulator
+
+  TensorView bias_up{};  // for gated_linear, where the two above belong to the gate
+  float scale_up = 1;
+
+  // For an FP8 or int8 `out`. A tensor has one float or N, and takes the place of the number.
+  TensorView out_scale{};
+  TensorView out_offset{};
+  float out_scale_value = 1;
+  float out_offset_value = 0;
+
+  std::optional<LinearPlan> plan{};  // in place of the tuning table's or the cost model's
+};
+
+// The output's shape. It is [0] if the two do not fit together; the product then says why.
+Dims linear_shape(const Factor& a, const Factor& w);
+
+// Enough for linear and gated_linear with any options, on any device. Zero unless `a` has a zero point.
+size_t linear_workspace_size(const Factor& a, const Factor& w);
+
+// out = activation(a · wᵀ + bias). a is [..., M, K] and w is [..., N, K]; their batch dimensions match, or
+// one has none. 8-bit weights may be the transposed view of a [..., K, N] tensor.
+Status linear(const Context& context, const Factor& a, const Factor& w, const TensorView& out,
+              const LinearOptions& options = {});
+
+// out = activation(a · w_gateᵀ + bias) × (a · w_upᵀ + bias_up). The weights have one shape and scheme.
+Status gated_linear(const Context& context, const Factor& a, const Factor& w_gate, const Factor& w_up,
+                    const TensorView& out, const LinearOptions& options = {.activation = Activation::silu});
+
+struct LinearSurvey {
+  TuningKey key{};
+  std::vector<LinearPlan> plans{};  // all that can run the call, the cost model's choice first
+};
+
+// Checks a call's arguments, and runs nothing. `w_up` is null for `linear`. The CPU has no plans.
+Status survey_linear(const Context& context, const Factor& a, const Factor& w, const Factor* w_up,
+                     const TensorView& out, const LinearOptions& options, LinearSurvey& survey);
+
+}  // namespace narrowcast

@@ -1,0 +1,176 @@
+// The private operators under linear and gated_linear. narrowcast/_ops.py has their fake kernels.
+#include <torch/csrc/stable/library.h>
+
+#include <optional>
+#include <string>
+
+#include "api/geometry.hpp"
+#include "narrowcast/narrowcast.hpp"
+#include "python/csrc/quantized_arguments.hpp"
+#include "python/csrc/tuning.hpp"
+
+namespace narrowcast::python {
+namespace {
+
+// As NC_QUANTIZED_SCHEMA, but a bare tensor has no scale, and an absent factor no data.
+#define NC_FACTOR_SCHEMA(name)                                                                         \
+  "Tensor? " name ", Tensor? " name "_scale, int " name "_scheme, bool " name "_odd, Tensor? " name    \
+  "_zero_point, Tensor? " name "_global_scale, Tensor? " name "_offset, "
+
+struct FactorArguments {
+  Maybe data;
+  Maybe scale;
+  int64_t scheme;
+  bool odd;
+  Maybe zero_point;
+  Maybe global_scale;
+  Maybe offset;
+
+  const Tensor& tensor() const {
+    if (!data) refuse("an operand is missing");
+    return *data;
+  }
+
+  Factor factor(Call& call, const api::PartNames& names, bool may_be_transposed) const {
+    TensorView codes = call.view(names.data, tensor());
+    if (!may_be_transposed || formats::is_packed(scheme_of(scheme).format) || !api::is_transposed(codes))
+      codes = call.rows(names.data, tensor());
+    if (!scale) return codes;
+    return QuantizedArguments{tensor(), *scale, scheme, odd, zero_point, global_scale, offset}.view(call, names, codes);
+  }
+};
+
+// `mode` holds the output's DType, the Activation and fast_accum, in four bits each.
+#define NC_PRODUCT_SCHEMA                                                                                   \
+  NC_FACTOR_SCHEMA("a")                                                                                     \
+  NC_FACTOR_SCHEMA("w")                                                                                     \
+  NC_FACTOR_SCHEMA("up")                                                                                    \
+  "int mode, Tensor? bias, Tensor? bias_up, Tensor? out_scale, Tensor? out_offset, float scale, "           \
+  "float scale_up, float out_scale_value, float out_offset_value"
+
+struct OptionArguments {
+  int64_t mode;
+  Maybe bias;
+  Maybe bias_up;
+  Maybe out_scale;
+  Maybe out_offset;
+  double scale;
+  double scale_up;
+  double out_scale_value;
+  double out_offset_value;
+
+  LinearOptions options(Call& call) const {
+    return {.bias = call.laid_out("bias", bias, {}),
+            .activation = static_cast<Activation>(mode >> 4 & 0xF),
+            .scale = static_cast<float>(scale),
+            .fast_accum = (mode >> 8 & 1) != 0,
+            .bias_up = call.laid_out("bias_up", bias_up, {}),
+            .scale_up = static_cast<float>(scale_up),
+            .out_scale = call.laid_out("out_scale", out_scale, {}),
+            .out_offset = call.laid_out("out_offset", out_offset, {}),
+            .out_scale_value = static_cast<float>(out_scale_value),
+            .out_offset_value = static_cast<float>(out_offset_value),
+            .plan = forced_plan};
+  }
+};
+
+class Product {
+ public:
+  // With quantized activations, copying a transposed weight costs less than the kernel that could read it.
+  Product(const FactorArguments& a, const FactorArguments& w, const FactorArguments& up,
+          const OptionArguments& options)
+      : call_(a.tensor()),
+        a_(a.factor(call_, api::kActivationNames, false)),
+        w_(w.factor(call_, up.data ? api::kGateNames : api::kWeightNames, size_of(a_.view.data.dtype) > 1)),
+        options_(options.options(call_)),
+        out_dtype_(static_cast<DType>(options.mode & 0xF)) {
+    if (up.data) up_ = up.factor(call_, api::kUpNames, size_of(a_.view.data.dtype) > 1);
+  }
+
+  Tensor allocate_and_run() {
+    if (out_dtype_ == DType::none || name(out_dtype_).empty()) refuse("out_dtype is no type");
+    const Dims shape = linear_shape(a_, w_);
+    const Tensor out = call_.allocate({out_dtype_, shape, contiguous_strides(shape)});
+    run(out);
+    return out;
+  }
+
+  void run(const Tensor& tensor) {
+    const TensorView out = call_.output_rows("out", tensor);
+    const auto table = InstalledTable::get();
+    Context context = call_.context(linear_workspace_size(a_, w_));
+    context.tuning = table.get();
+    call_.finish(up_ ? gated_linear(context, a_, w_, *up_, out, options_) : linear(context, a_, w_, out, options_));
+  }
+
+  // Lines: the device's name, the types, and then each plan.
+  std::string survey(const Tensor& out) {
+    LinearSurvey result;
+    raise_on_error(survey_linear(call_.context(), a_, w_, up_ ? &*up_ : nullptr, call_.output_rows("out", out),
+                                 options_, result));
+    std::string lines = result.key.device + "\n" + result.key.types;
+    for (const LinearPlan& plan : result.plans) lines += "\n" + name(plan);
+    return lines;
+  }
+
+ private:
+  Call call_;
+  Factor a_;
+  Factor w_;
+  std::optional<Factor> up_;
+  LinearOptions options_;
+  DType out_dtype_;
+};
+
+// The packs stand for the members of FactorArguments and OptionArguments.
+template <class... Parts>
+struct WithFactors {
+  template <class... Options>
+  struct Operators {
+    static Tensor allocating(Parts... a, Parts... w, Parts... up, Options... options) {
+      return Product({a...}, {w...}, {up...}, {options...}).allocate_and_run();
+    }
+
+    static void mutating(const Tensor& out, Parts... a, Parts... w, Parts... up, Options... options) {
+      Product({a...}, {w...}, {up...}, {options...}).run(out);
+    }
+
+    static std::string survey(const Tensor& out, Parts... a, Parts... w, Parts... up, Options... options) {
+      return Product({a...}, {w...}, {up...}, {options...}).survey(out);
+    }
+  };
+};
+
+using Linear = WithFactors<Maybe, Maybe, int64_t, bool, Maybe, Maybe, Maybe>::Operators<int64_t, Maybe, Maybe, Maybe, Maybe, double, double, double, double>;
+
+// The usual call, in a quarter of the arguments.
+Tensor linear_plain(Maybe a, Maybe a_scale, int64_t a_scheme, Maybe w, Maybe w_scale, int64_t w_scheme,
+                    int64_t mode, Maybe bias) {
+  const MaybeTensor none;
+  return Product({a, a_scale, a_scheme, false, none, none, none}, {w, w_scale, w_scheme, false, none, none, none},
+                 {none, none, 0, false, none, none, none}, {mode, bias, none, none, none, 1, 1, 1, 0})
+      .allocate_and_run();
+}
+
+void register_kernels(torch::stable::detail::StableLibrary& library) {
+  library.impl("linear", TORCH_BOX(&Linear::allocating));
+  library.impl("linear_plain", TORCH_BOX(&linear_plain));
+  library.impl("linear_out", TORCH_BOX(&Linear::mutating));
+  library.impl("linear_survey", TORCH_BOX(&Linear::survey));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
+  library.def("linear(" NC_PRODUCT_SCHEMA ") -> Tensor");
+  library.def(
+      "linear_plain(Tensor? a, Tensor? a_scale, int a_scheme, Tensor? w, Tensor? w_scale, int w_scheme, "
+      "int mode, Tensor? bias) -> Tensor");
+  library.def("linear_out(Tensor(a!) out, " NC_PRODUCT_SCHEMA ") -> ()");
+  library.def("linear_survey(Tensor out, " NC_PRODUCT_SCHEMA ") -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(narrowcast, CPU, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(narrowcast, CUDA, library) { register_kernels(library); }
+
+}  // namespace narrowcast::python

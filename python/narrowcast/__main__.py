@@ -1,0 +1,5 @@
+import sys
+
+from narrowcast._cli import main
+
+sys.exit(main())

@@ -1,0 +1,81 @@
+"""The narrowcast command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from narrowcast import _table
+from narrowcast._layout import CODE_DTYPES
+from narrowcast._scheme import PRESETS
+from narrowcast._tune import tune
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_OUT_DTYPES = {
+    **_HALVES,
+    "fp32": torch.float32,
+    **{name: dtype for name, dtype in CODE_DTYPES.items() if dtype != torch.uint8},
+}
+
+
+def _layer(text: str) -> tuple[int, int]:
+    sizes = text.split("x")
+    if len(sizes) != 2 or not all(size.isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a layer's NxK, such as 4096x7168")
+    return int(sizes[0]), int(sizes[1])
+
+
+def _add_tune(commands: Any) -> None:
+    summary = "time the matmul plans on this GPU, and keep the fastest"
+    parser = commands.add_parser("tune", help=summary, description=summary)
+    add = parser.add_argument
+    add("layers", nargs="+", type=_layer, metavar="NxK", help="the weights' shapes")
+    add("--activations", choices=[*PRESETS, *_HALVES], default="fp8_token", metavar="NAME",
+        help="a preset, or bf16 or fp16 for weight-only products (default: fp8_token)")
+    add("--weights", choices=PRESETS, default="fp8_token", metavar="NAME", help="a preset (default: fp8_token)")
+    add("--m-min", type=int, default=1, metavar="M", help="the fewest tokens (default: 1)")
+    add("--m-max", type=int, default=8192, metavar="M", help="the most tokens (default: 8192)")
+    add("--gated", action="store_true", help="tune gated_linear")
+    add("--out-dtype", choices=_OUT_DTYPES, default="bf16", help="(default: bf16)")
+    add("--fast-accum", action="store_true", help="tune products that pass fast_accum=True")
+    add("--device", default="cuda", help="as in cuda:1")
+    add("--table", type=Path, default=_table.default_path(), metavar="FILE", help="(default: %(default)s)")
+    parser.set_defaults(run=_tune)
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    results = tune(
+        arguments.layers,
+        _HALVES.get(arguments.activations, arguments.activations),
+        arguments.weights,
+        m_min=arguments.m_min,
+        m_max=arguments.m_max,
+        gated=arguments.gated,
+        out_dtype=_OUT_DTYPES[arguments.out_dtype],
+        fast_accum=arguments.fast_accum,
+        device=arguments.device,
+        table=arguments.table,
+    )
+    print(f"{'layer':14}{'M':14}{'plan':20}{'us':>10}{'untuned':>10}")
+    for one in results:
+        layer, ms, plan = f"{one.n}x{one.k}", f"{one.first_m}-{one.last_m}", one.plan or "the cost model's"
+        print(f"{layer:14}{ms:14}{plan:20}{one.time:10.2f}{one.untuned_time:10.2f}")
+    print(f"Saved in {arguments.table}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="narrowcast")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_tune(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        print(f"narrowcast: {str(error).removeprefix('narrowcast: ')}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,185 @@
+"""FastDeploy's FP8 GEMMs and their tuners, on torch tensors."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+import narrowcast as nc
+from narrowcast._checks import check_values, describe
+
+T = TypeVar("T")
+
+_FORMATS: dict[torch.dtype, Any] = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_OUTPUTS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_ACTIVATIONS: dict[str, Any] = {"identity": None, "relu": "relu", "gelu": "gelu"}
+_GATES: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu"}
+
+
+def _schemes(preset: str, **changes: Any) -> dict[torch.dtype, nc.Scheme]:
+    return {dtype: nc.scheme(preset, format=format, **changes) for dtype, format in _FORMATS.items()}
+
+
+_TENSOR, _CHANNEL, _TILE = _schemes("fp8_tensor"), _schemes("fp8_token"), _schemes("fp8_block128")
+_GROUP = _schemes("fp8_group128", scale_layout="column_major")
+
+
+def _pick(name: str, value: str, choices: Mapping[str, T]) -> T:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+    return choices[value]
+
+
+def _oriented(transpose_x: bool, transpose_y: bool, x: Tensor, *ys: Tensor) -> list[Tensor]:
+    """x as [..., M, K], and each y as [..., N, K]."""
+    for tensor in (x, *ys):
+        if not isinstance(tensor, Tensor) or tensor.dtype not in _FORMATS or tensor.dtype != x.dtype:
+            kinds = " and ".join(describe(each) for each in (x, *ys))
+            raise TypeError(f"the operands are {kinds}; they must be all float8_e4m3fn or all float8_e5m2")
+        if tensor.dim() < 2:
+            raise ValueError(f"an operand has shape {list(tensor.shape)}; it needs two dimensions or more")
+    return [x.mT if transpose_x else x, *(y if transpose_y else y.mT for y in ys)]
+
+
+def _floats(name: str, tensor: Tensor) -> Tensor:
+    check_values(name, tensor)
+    return tensor.float()
+
+
+def cutlass_fp8_fp8_half_gemm_fused(
+    x: Tensor,
+    y: Tensor,
+    bias: Tensor | None = None,
+    transpose_x: bool = False,
+    transpose_y: bool = True,
+    scale: float = 1.0,
+    output_dtype: str = "bfloat16",
+    activation_type: str = "identity",
+) -> Tensor:
+    """act(scale * x @ y.T + bias)."""
+    x, y = _oriented(transpose_x, transpose_y, x, y)
+    activation = _pick("activation_type", activation_type, _ACTIVATIONS)
+    out_dtype = _pick("output_dtype", output_dtype, _OUTPUTS)
+    return nc.linear(x, y, bias, activation=activation, scale=scale, out_dtype=out_dtype)
+
+
+def cutlass_fp8_fp8_fp8_dual_gemm_fused(
+    x: Tensor,
+    y0: Tensor,
+    y1: Tensor,
+    bias0: Tensor | None = None,
+    bias1: Tensor | None = None,
+    transpose_x: bool = False,
+    transpose_y: bool = True,
+    scale0: float = 1.0,
+    scale1: float = 1.0,
+    scale_out: float = 1.0,
+    activation_type: str = "swiglu",
+) -> Tensor:
+    """scale_out * act(scale0 * x @ y0.T + bias0) * (scale1 * x @ y1.T + bias1), in the type of x."""
+    x, y0, y1 = _oriented(transpose_x, transpose_y, x, y0, y1)
+    return nc.gated_linear(
+        x,
+        y0,
+        y1,
+        bias0,
+        bias1,
+        activation=_pick("activation_type", activation_type, _GATES),
+        scale_gate=scale0,
+        scale_up=scale1,
+        out_dtype=x.dtype,
+        out_scale=1 / scale_out if scale_out else math.inf,
+    )
+
+
+def per_channel_fp8_fp8_half_gemm_fused(
+    x: Tensor,
+    y: Tensor,
+    bias: Tensor | None = None,
+    scalar_scale: Tensor | float | None = None,
+    channel_scale: Tensor | None = None,
+    transpose_x: bool = False,
+    transpose_y: bool = True,
+    output_dtype: str = "bfloat16",
+) -> Tensor:
+    """x @ y.T * channel_scale * scalar_scale + bias."""
+    x, y = _oriented(transpose_x, transpose_y, x, y)
+    out_dtype = _pick("output_dtype", output_dtype, _OUTPUTS)
+    w: Tensor | nc.Quantized = y
+    if channel_scale is not None:
+        w = nc.Quantized(y, _floats("channel_scale", channel_scale).reshape(-1, 1), _CHANNEL[y.dtype])
+    if isinstance(scalar_scale, Tensor):
+        a = nc.Quantized(x, _floats("scalar_scale", scalar_scale), _TENSOR[x.dtype])
+        return nc.linear(a, w, bias, out_dtype=out_dtype)
+    return nc.linear(x, w, bias, scale=1.0 if scalar_scale is None else scalar_scale, out_dtype=out_dtype)
+
+
+def _either(name: str, value: Tensor | None, misspelt: Tensor | None) -> Tensor:
+    given = [tensor for tensor in (value, misspelt) if tensor is not None]
+    if len(given) != 1:
+        raise TypeError(f"{name} was given {len(given)} times; pass it once, under either spelling")
+    return _floats(name, given[0])
+
+
+def cutlass_fp8_fp8_half_block_gemm_fused(
+    x: Tensor,
+    y: Tensor,
+    x_scale: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    transpose_x: bool = False,
+    transpose_y: bool = True,
+    output_dtype: str = "bfloat16",
+    *,
+    x_sacle: Tensor | None = None,
+    y_sacle: Tensor | None = None,
+) -> Tensor:
+    """x @ y.T + bias, with x_scale [ceil(K/128), M] and y_scale [ceil(N/128), ceil(K/128)]."""
+    x, y = _oriented(transpose_x, transpose_y, x, y)
+    by_group = _either("x_scale", x_scale, x_sacle)
+    by_token = by_group.mT if by_group.dim() > 1 else by_group[:, None]
+    if by_token.dim() == 2 and len(by_token) == math.prod(x.shape[:-1]):
+        by_token = by_token.view(*x.shape[:-1], by_token.shape[-1])
+    a = nc.Quantized(x, by_token, _GROUP[x.dtype])
+    w = nc.Quantized(y, _either("y_scale", y_scale, y_sacle), _TILE[y.dtype])
+    return nc.linear(a, w, bias, out_dtype=_pick("output_dtype", output_dtype, _OUTPUTS))
+
+
+def _tune(
+    ns: Iterable[int], ks: Iterable[int], m_min: int, m_max: int, a: nc.Scheme, w: nc.Scheme, options: Any
+) -> list[nc.Tuned]:
+    layers = list(itertools.zip_longest(ns, ks))
+    if any(None in layer for layer in layers):
+        raise ValueError("ns and ks differ in length; each N needs its K")
+    return nc.tune([(int(n), int(k)) for n, k in layers], a, w, m_min=m_min, m_max=m_max, **options)
+
+
+# Each tuner takes the operands' `dtype`, and nc.tune's keywords.
+_E4M3 = torch.float8_e4m3fn
+
+
+def tune_cutlass_fp8_fp8_half_gemm_fused(
+    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+) -> list[nc.Tuned]:
+    return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _TENSOR[dtype], options)
+
+
+def tune_cutlass_fp8_fp8_fp8_dual_gemm_fused(
+    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+) -> list[nc.Tuned]:
+    return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _TENSOR[dtype], {"gated": True, "out_dtype": dtype, **options})
+
+
+def tune_per_channel_fp8_gemm_fused(
+    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+) -> list[nc.Tuned]:
+    return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _CHANNEL[dtype], options)
+
+
+def tune_blockwise_fp8_gemm_fused(
+    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+) -> list[nc.Tuned]:
+    return _tune(ns, ks, m_min, m_max, _GROUP[dtype], _TILE[dtype], options)

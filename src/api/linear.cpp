@@ -1,0 +1,246 @@
+#include "narrowcast/linear.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <utility>
+
+#include "api/arguments.hpp"
+#include "api/geometry.hpp"
+#include "api/message.hpp"
+#include "cpu_ref/reference.hpp"
+#include "gpu/backend.hpp"
+#include "narrowcast/formats/linear_problem.hpp"
+#include "narrowcast/formats/scalar.hpp"
+#include "narrowcast/plan/linear.hpp"
+
+namespace narrowcast {
+namespace {
+
+using api::Access;
+using api::invalid;
+using api::PartNames;
+using formats::LinearProblem;
+
+bool holds_values(const Factor& factor) {
+  return factor.plain && !formats::holds_codes(factor.view.data.dtype);
+}
+
+bool is_shifted(const Factor& factor) { return factor.view.scheme.zero_point || factor.view.offset.present(); }
+
+// Counts the matrices of a valid shape.
+int64_t batch_count(Dims shape) {
+  if (shape.rank() < 3) return 1;
+  shape.back() = shape[shape.rank() - 2] = 1;
+  return api::element_count(shape);
+}
+
+int64_t matrix_rows(const Dims& shape) { return shape.rank() > 1 ? shape[shape.rank() - 2] : 1; }
+
+std::string describe(const Factor& factor) {
+  const Scheme& scheme = factor.view.scheme;
+  if (factor.plain) return api::text(factor.view.shape, " ", factor.view.data.dtype);
+  return api::text(factor.view.shape, " ", scheme.format, " with ", scheme.scale_format, " scales in blocks of ",
+                   scheme.block, is_shifted(factor) ? " and a zero point or offset" : "");
+}
+
+// Null if the two can be multiplied.
+const char* misfit(const Factor& a, const Factor& w) {
+  const Dims& x = a.view.shape;
+  const Dims& y = w.view.shape;
+  if (holds_values(w)) return "the weight must be quantized, or FP8 or int8 codes";
+  if (y.rank() < 2) return "the weight must be [..., N, K]";
+  if (x.back() != y.back()) return "their last dimensions must be equal";
+  if (y.rank() > 2 && x.rank() != 2 && !(x.rank() == y.rank() && std::equal(x.begin(), x.end() - 2, y.begin())))
+    return "their batch dimensions must be equal, unless one of them has two dimensions";
+  if (holds_values(a)) {
+    const DType dtype = a.view.data.dtype;
+    return dtype == DType::fp16 || dtype == DType::bf16 ? nullptr : "a must be fp16, bf16 or quantized";
+  }
+  const std::array schemes{a.view.scheme, w.view.scheme};
+  const bool fp8 = std::ranges::all_of(schemes, formats::is_fp8, &Scheme::format);
+  if (!fp8 && (schemes[0].format != Format::int8 || schemes[1].format != Format::int8))
+    return "both must be FP8, or both int8, unless a is fp16 or bf16";
+  if (std::ranges::any_of(schemes, [](const Scheme& s) { return s.block.columns > 0 && s.block.columns < 128; }))
+    return "a block must have 128 columns or more, unless a is fp16 or bf16";
+  return fp8 && (is_shifted(a) || is_shifted(w)) ? "FP8 cannot have an offset, unless a is fp16 or bf16" : nullptr;
+}
+
+class LinearCall {
+ public:
+  LinearCall(const Factor& a, const Factor& w, const Factor* w_up, const TensorView& out,
+             const LinearOptions& options)
+      : a_(a), w_(w), w_up_(w_up), out_(out), options_(options) {}
+
+  Status run(const Context& context) {
+    NC_RETURN_IF_ERROR(reduce());
+    if (context.device.is_gpu()) arguments_.workspace(context.workspace, linear_workspace_size(a_, w_));
+    NC_RETURN_IF_ERROR(arguments_.finish());
+    if (context.device.is_gpu()) return gpu::run(context, problem_, options_.plan);
+    cpu_ref::run(context, problem_);
+    return {};
+  }
+
+  Status survey(const Context& context, LinearSurvey& survey) {
+    NC_RETURN_IF_ERROR(reduce());
+    NC_RETURN_IF_ERROR(arguments_.finish());
+    survey = {};
+    return context.device.is_gpu() ? gpu::survey(context, problem_, survey) : Status();
+  }
+
+ private:
+  Status check_fit() const {
+    const std::string_view w_name = w_up_ != nullptr ? api::kGateNames.data : api::kWeightNames.data;
+    NC_RETURN_IF_ERROR(validate(a_.view.shape, a_.view.scheme));
+    NC_RETURN_IF_ERROR(validate(w_.view.shape, w_.view.scheme));
+    if (const char* why = misfit(a_, w_))
+      return invalid("a is ", describe(a_), ", and ", w_name, " is ", describe(w_), "; ", why);
+    if (w_up_ != nullptr && (w_up_->view.shape != w_.view.shape || w_up_->view.scheme != w_.view.scheme ||
+                             w_up_->plain != w_.plain || is_shifted(*w_up_) != is_shifted(w_))) {
+      return invalid("w_gate is ", describe(w_), ", and w_up is ", describe(*w_up_),
+                     "; they must have one shape and one scheme");
+    }
+    if (name(options_.activation).empty()) return invalid("the activation is none of Activation's values");
+    if (w_up_ == nullptr && (options_.bias_up.present() || options_.scale_up != 1))
+      return invalid("bias_up and scale_up belong to gated_linear; leave them out");
+    return {};
+  }
+
+  Status reduce() {
+    NC_RETURN_IF_ERROR(check_fit());
+    const Dims& x = a_.view.shape;
+    const Dims& y = w_.view.shape;
+    const Dims out_shape = linear_shape(a_, w_);
+    NC_RETURN_IF_ERROR(validate(out_shape, Scheme{}));
+
+    // With one weight, a's matrices join into one, unless their scales' tiles would not line up.
+    const bool joined = y.rank() == 2 && a_.view.scheme.block != Block::tile();
+    problem_.batches = joined ? 1 : batch_count(out_shape);
+    problem_.m = matrix_rows(x) * (joined ? batch_count(x) : 1);
+    problem_.n = matrix_rows(y);
+    problem_.k = x.back();
+    problem_.activation = options_.activation;
+    problem_.gated = w_up_ != nullptr;
+    problem_.fast_accum = options_.fast_accum;
+    problem_.a = operand(api::kActivationNames, a_, false);
+    if (problem_.gated) {
+      problem_.w[0] = {operand(api::kGateNames, w_, true), bias("bias_gate", options_.bias), options_.scale};
+      problem_.w[1] = {operand(api::kUpNames, *w_up_, true), bias("bias_up", options_.bias_up), options_.scale_up};
+    } else {
+      problem_.w[0] = {operand(api::kWeightNames, w_, true), bias("bias", options_.bias), options_.scale};
+    }
+    return reduce_output(out_shape);
+  }
+
+  Status reduce_output(const Dims& shape) {
+    if (!formats::holds_codes(out_.dtype)) {
+      if (!formats::is_wide_float(out_.dtype))
+        return invalid("out is ", out_.dtype, "; it must be fp32, fp16, bf16, FP8 or int8");
+      if (options_.out_scale.present() || options_.out_offset.present() || options_.out_scale_value != 1 ||
+          options_.out_offset_value != 0) {
+        return invalid("out is ", out_.dtype, "; out_scale and out_offset need an FP8 or int8 output");
+      }
+    }
+    problem_.out_dtype = out_.dtype;
+    problem_.out = arguments_.rows("out", out_, {out_.dtype, shape}, Access::write);
+    problem_.out_scale = channel_values("out_scale", options_.out_scale, options_.out_scale_value);
+    problem_.out_offset = channel_values("out_offset", options_.out_offset, options_.out_offset_value);
+    return {};
+  }
+
+  formats::Operand operand(const PartNames& names, const Factor& factor, bool weight) {
+    const QuantizedView& q = factor.view;
+    const Block block = q.scheme.block;
+    const int64_t rows = matrix_rows(q.shape);
+    const bool batched = problem_.batches > 1 && q.shape.rank() > 2;
+    QuantizedLayout layout = quantized_layout(q.shape, q.scheme);
+    formats::Operand result{.format = q.scheme.format};
+    if (holds_values(factor)) layout.data.dtype = result.values = q.data.dtype;
+
+    const bool turned = weight && !formats::is_packed(result.format) && q.data.shape == q.shape && api::is_transposed(q.data);
+    if (turned) {
+      const TensorView stored = api::transposed(q.data);
+      const formats::Matrix columns =
+          arguments_.rows(names.data, stored, {layout.data.dtype, stored.shape}, Access::read);
+      result.data = {columns.data, 1};
+      result.column_bytes = columns.row_bytes;
+    } else {
+      result.data = arguments_.rows(names.data, q.data, layout.data, Access::read);
+    }
+    if (batched) result.batch_bytes = turned ? result.column_bytes * problem_.k : result.data.row_bytes * rows;
+    if (factor.plain) return result;
+
+    const auto shift = [](int size) { return size < 0 ? 31 : std::countr_zero(static_cast<unsigned>(size)); };
+    result.row_shift = shift(block.rows);
+    result.column_shift = shift(block.columns);
+    if (batched && block.rows > 0) result.batch_scale_rows = formats::ceil_div(rows, block.rows);
+    result.scale_grid = api::Geometry(q.shape, q.scheme).scale_grid;
+    const formats::Scales scales = arguments_.scales(names, q, layout, Access::read);
+    const formats::Array offset = arguments_.offset(names, q, layout, Access::read);
+    result.scale = scales.scale;
+    result.shift = offset ? offset : scales.zero_point;
+    result.global_scale = scales.global_scale;
+    return result;
+  }
+
+  formats::Array bias(std::string_view name, const TensorView& view) {
+    if (!view.present()) return {};
+    return arguments_.float_array(name, view, {.shape = {problem_.n}, .strides = {1}}, Access::read);
+  }
+
+  formats::ChannelValues channel_values(std::string_view name, const TensorView& view, float value) {
+    if (!view.present()) return {.value = value};
+    if (api::element_count(view.shape) != 1) return {bias(name, view), 1};
+    return {arguments_.float_array(name, view, {.shape = {1}, .strides = {1}}, Access::read)};
+  }
+
+  const Factor& a_;
+  const Factor& w_;
+  const Factor* w_up_;
+  const TensorView& out_;
+  const LinearOptions& options_;
+  api::Arguments arguments_;
+  LinearProblem problem_;
+};
+
+}  // namespace
+
+std::string_view name(Activation activation) {
+  return api::name_in(activation, {"identity", "relu", "gelu", "gelu_tanh", "silu"});
+}
+
+Factor::Factor(const TensorView& tensor)
+    : view{.scheme = {formats::format_of(tensor.dtype)}, .shape = tensor.shape, .data = tensor}, plain(true) {}
+
+Dims linear_shape(const Factor& a, const Factor& w) {
+  const Dims& x = a.view.shape;
+  const Dims& y = w.view.shape;
+  if (x.rank() == 0 || misfit(a, w) != nullptr) return {0};
+  Dims shape = y.rank() > 2 ? y : x;
+  if (y.rank() > 2) shape[y.rank() - 2] = matrix_rows(x);
+  shape.back() = matrix_rows(y);
+  return shape;
+}
+
+size_t linear_workspace_size(const Factor& a, const Factor& w) {
+  if (!is_shifted(a) || !validate(w.view.shape, w.view.scheme).ok()) return 0;
+  const uint64_t rows = batch_count(w.view.shape) * matrix_rows(w.view.shape);
+  return std::min<uint64_t>(plan::kMaxLinearWorkspace, plan::weight_sum_bytes(2 * rows));
+}
+
+Status linear(const Context& context, const Factor& a, const Factor& w, const TensorView& out,
+              const LinearOptions& options) {
+  return LinearCall(a, w, nullptr, out, options).run(context);
+}
+
+Status gated_linear(const Context& context, const Factor& a, const Factor& w_gate, const Factor& w_up,
+                    const TensorView& out, const LinearOptions& options) {
+  return LinearCall(a, w_gate, &w_up, out, options).run(context);
+}
+
+Status survey_linear(const Context& context, const Factor& a, const Factor& w, const Factor* w_up,
+                     const TensorView& out, const LinearOptions& options, LinearSurvey& survey) {
+  return LinearCall(a, w, w_up, out, options).survey(context, survey);
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+#include "gpu/device_guard.hpp"
+#include "narrowcast/status.hpp"
+
+namespace narrowcast::gpu {
+
+using Guard = DeviceGuard<cudaGetDevice, cudaSetDevice, cudaGetLastError>;
+
+// Also clears the error, so that the caller's next check does not take it for its own.
+inline Status check(cudaError_t error, const char* doing) {
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();
+  return {StatusCode::device_error,
+          std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(error)};
+}
+
+}  // namespace narrowcast::gpu

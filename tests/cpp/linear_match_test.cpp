@@ -1,0 +1,211 @@
+// Every plan of every device gives the reference's answer on operands that leave no room for rounding.
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "narrowcast/formats/element.hpp"
+#include "narrowcast/plan/linear_instances.hpp"
+#include "tests/cpp/products.hpp"
+
+namespace narrowcast::test {
+namespace {
+
+constexpr Block kGroup = Block::group(128);
+
+class LinearMatch : public OnDevice {
+ protected:
+  Random random{GTEST_FLAG_GET(random_seed) * 16U + device().index};
+
+  static int rounds() { return is_simulated(device()) ? 20 : 120; }
+
+  static void expect_reference(const Product& product) {
+    expect_product(device(), product, PlacedProduct(Device::cpu(), product).run());
+  }
+
+  // Rows that TMA can take, or else any.
+  Placement placement(bool aligned, int64_t row_bytes) {
+    if (!aligned) return {random.between(0, 3), random.pick({0, 1, 4, 8})};
+    return {random.pick({0, 16}), (-row_bytes & 15) + random.pick({0, 32})};
+  }
+
+  // For a and w.
+  std::pair<Dims, Dims> shapes() {
+    const bool small = is_simulated(device());
+    const int64_t m = random.between(1, random.pick({3, 20, small ? 70 : 140, small ? 20 : 600}));
+    const int64_t n = random.between(1, random.pick({10, 70, small ? 140 : 500}));
+    const int64_t k = random.one_in(3) ? 128 * random.between(1, 2) : random.between(1, small ? 300 : 1300);
+    switch (random.between(0, 9)) {
+      case 0: return {{2, m, k}, {n, k}};
+      case 1: return {{m, k}, {2, n, k}};
+      case 2: return {{2, 1, m, k}, {2, 1, n, k}};
+      default: return {{m, k}, {n, k}};
+    }
+  }
+
+  void finish(Product& product, bool aligned) {
+    const Dims& shape = product.w.q.shape;
+    product.a.placement = placement(aligned, shape.back());
+    product.w.placement = placement(aligned, formats::code_bytes(product.w.q.scheme.format, shape.back()));
+    add_random_epilogue(random, product);
+    product.out_placement = placement(aligned && !random.one_in(6), shape[shape.rank() - 2]);
+  }
+
+  Scheme any_scales(Scheme scheme) {
+    scheme.scale_format = random.pick({ScaleFormat::fp32, ScaleFormat::bf16, ScaleFormat::fp16});
+    scheme.scale_layout =
+        random.pick({ScaleLayout::row_major, ScaleLayout::column_major, ScaleLayout::column_major_aligned});
+    scheme.zero_point = formats::is_integer(scheme.format) && random.one_in(2);
+    if (scheme.zero_point || random.one_in(2)) return scheme;
+    scheme.scale_format = random.pick({ScaleFormat::e4m3, ScaleFormat::e8m0});
+    if (scheme.scale_format == ScaleFormat::e8m0) scheme.pow2 = Pow2::up;
+    if (scheme.block.rows == 1 && scheme.block.columns > 0 && random.one_in(2))
+      scheme.scale_layout = ScaleLayout::tiled_128x4;
+    return scheme;
+  }
+
+  void maybe_add_offset(Side& side) {
+    const Scheme& scheme = side.q.scheme;
+    if (scheme.zero_point || formats::is_tiled(scheme.scale_layout) || !random.one_in(3)) return;
+    const TensorLayout scales = quantized_layout(side.q.shape, scheme).scale;
+    side.q.offset = small_integers(random, DType::fp16, scales.bytes() / size_of(scales.dtype));
+  }
+};
+
+TEST_P(LinearMatch, UsualOperands) {
+  for (int round = 0; round < rounds() && !HasFailure(); ++round) {
+    const Format format = random.pick({Format::e4m3, Format::e4m3, Format::int8, Format::int8, Format::e5m2});
+    const bool blockwise = random.one_in(2);
+    Scheme a{format, blockwise ? kGroup : random.pick({Block::tensor(), Block::token()})};
+    const Scheme w{format, blockwise ? random.pick({Block::tile(), Block::tile(), kGroup, Block::token()})
+                                     : random.pick({Block::tensor(), Block::token()})};
+    a.scale_layout =
+        random.pick({ScaleLayout::row_major, ScaleLayout::column_major, ScaleLayout::column_major_aligned});
+    a.zero_point = format == Format::int8 && !blockwise && random.one_in(2);
+    const auto [a_shape, w_shape] = shapes();
+    Product product{small_integers(random, a, a_shape), small_integers(random, w, w_shape)};
+    finish(product, true);
+    expect_reference(product);
+  }
+}
+
+TEST_P(LinearMatch, AnyQuantizedOperands) {
+  for (int round = 0; round < rounds() && !HasFailure(); ++round) {
+    const bool integers = random.one_in(3);
+    const auto side = [&](const Dims& shape) {
+      const Format format = integers ? Format::int8 : random.pick({Format::e4m3, Format::e4m3fnuz, Format::e5m2});
+      if (random.one_in(8)) {
+        return Side::of(formats::storage_dtype(format), shape,
+                        [&](int64_t, int64_t) { return static_cast<float>(random.between(-8, 8)); });
+      }
+      const Block block = random.pick({Block::tensor(), Block::token(), kGroup, Block::group(256), Block::tile()});
+      Side result = small_integers(random, any_scales({format, block}), shape);
+      if (integers) maybe_add_offset(result);
+      return result;
+    };
+    const auto [a_shape, w_shape] = shapes();
+    Product product{side(a_shape), side(w_shape)};
+    product.w.transposed = random.one_in(4);
+    finish(product, random.one_in(2));
+    expect_reference(product);
+  }
+}
+
+TEST_P(LinearMatch, WeightOnly) {
+  for (int round = 0; round < 2 * rounds() && !HasFailure(); ++round) {
+    const Format format = random.pick({Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8, Format::int8,
+                                       Format::int4, Format::int4, Format::e2m1, Format::hif8});
+    const Block block = random.pick({Block::tensor(), Block::token(), Block::group(16 << random.between(0, 4)),
+                                     Block::group(16 << random.between(0, 4)), Block::tile()});
+    const auto [a_shape, w_shape] = shapes();
+    const DType dtype = random.pick({DType::bf16, DType::fp16});
+    Product product{{{{}, a_shape, small_integers(random, dtype, element_count(a_shape)).bytes}, dtype},
+                    small_integers(random, any_scales({format, block}), w_shape)};
+    maybe_add_offset(product.w);
+    product.w.transposed = !formats::is_packed(format) && random.one_in(4);
+    finish(product, !random.one_in(3));
+    expect_reference(product);
+  }
+}
+
+// Enough tiles that persistent blocks take several, and bands of them end short.
+TEST_P(LinearMatch, ManyTiles) {
+  if (is_simulated(device())) GTEST_SKIP() << "too slow to simulate";
+  for (const Scheme& a : {presets::fp8_token, presets::fp8_group128, presets::int8_token}) {
+    const Scheme w = a.block == kGroup ? presets::fp8_block128 : a;
+    Product product{small_integers(random, a, {2400, 272}), small_integers(random, w, {2008, 272})};
+    product.out_dtype = DType::bf16;
+    expect_reference(product);
+  }
+}
+
+TEST_P(LinearMatch, EveryKernelIsReached) {
+  std::set<size_t> portable;
+  std::set<size_t> hopper;
+  DeviceFacts facts;
+  require(gpu_facts(device().index, facts));
+  const auto reach = [&](const Product& product) {
+    const std::vector<float> expected = PlacedProduct(Device::cpu(), product).run();
+    const PlacedProduct placed(device(), product);
+    for (const LinearPlan& plan : placed.survey().plans) {
+      std::vector<size_t> launched;
+      EXPECT_TRUE(close_to(placed.run(plan, {.blocks_per_launch = 2, .launched = &launched}), expected))
+          << name(plan) << ": " << product;
+      (plan.kernel == LinearPlan::Kernel::portable ? portable : hopper).insert(launched.at(0));
+    }
+  };
+  const int64_t m = is_simulated(device()) ? 17 : 290;
+  for (const Format format : {Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8}) {
+    for (const Block block : {Block::token(), Block::tile(), kGroup}) {
+      const Block a_block = block == Block::tile() ? kGroup : block;
+      Product product{small_integers(random, {format, a_block}, {m, 128}),
+                      small_integers(random, {format, block}, {144, 128})};
+      reach(product);
+      product.options.fast_accum = true;
+      if (facts.hopper) reach(product);
+    }
+  }
+  EXPECT_EQ(portable.size(), plan::kPortableInstances.size() - (facts.fp8_matrix ? 0 : 2));
+  EXPECT_EQ(hopper.size(), facts.hopper ? plan::kHopperInstances.size() : 0);
+}
+
+TEST_P(LinearMatch, TheTuningTableChoosesAmongLegalPlans) {
+  const Product product{small_integers(random, presets::fp8_token, {5, 64}),
+                        small_integers(random, presets::fp8_token, {24, 64})};
+  const PlacedProduct placed(device(), product);
+  const LinearSurvey survey = placed.survey();
+  EXPECT_EQ(survey.key.types, "e4m3/1xall e4m3/1xall fp32");
+  const auto launched = [&](std::optional<LinearPlan> plan, const TuningTable* table) {
+    std::vector<size_t> kernels;
+    placed.run(plan, {.launched = &kernels}, table);
+    return kernels;
+  };
+  const auto with_table = [&](int64_t first_m, const LinearPlan& plan) {
+    TuningTable table;
+    table.set(survey.key, first_m, 8, plan);
+    return launched({}, &table);
+  };
+  const LinearPlan worst = survey.plans.back();
+  EXPECT_EQ(launched({}, nullptr), launched(survey.plans.front(), nullptr));
+  EXPECT_NE(launched({}, nullptr), launched(worst, nullptr));
+  EXPECT_EQ(with_table(5, worst), launched(worst, nullptr));
+  EXPECT_EQ(with_table(6, worst), launched({}, nullptr));
+  const LinearPlan unknown{LinearPlan::Kernel::wide, 7, 7};
+  EXPECT_EQ(with_table(1, unknown), launched({}, nullptr));
+  EXPECT_THAT([&] { placed.run(unknown); },
+              ::testing::ThrowsMessage<std::runtime_error>(::testing::HasSubstr("wide:7x7:1 cannot run")));
+}
+
+INSTANTIATE_TEST_SUITE_P(, LinearMatch, ::testing::ValuesIn(gpus()), device_name);
+
+TEST(LinearPlan, NamesRoundTrip) {
+  const LinearPlan plan{LinearPlan::Kernel::narrow, 32, 64, 4};
+  EXPECT_EQ(name(plan), "narrow:32x64:4");
+  EXPECT_EQ(parse_plan(name(plan)), plan);
+  for (const char* text : {"", "narrow", "narrow:32x64", "narrow:32x64:4 ", "narrow:-1x64:4", "narrow:0x1:1",
+                           "wide:99999999999x1:1", "other:1x1:1"}) {
+    EXPECT_EQ(parse_plan(text), std::nullopt) << text;
+  }
+}
+
+}  // namespace
+}  // namespace narrowcast::test

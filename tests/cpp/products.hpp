@@ -1,0 +1,89 @@
+// Describes a matrix product by value, and runs it on any device under any plan.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <ostream>
+#include <vector>
+
+#include "tests/cpp/harness.hpp"
+#include "tests/cpp/random_cases.hpp"
+#include "tests/cpp/stored.hpp"
+
+namespace narrowcast::test {
+
+using CellValues = std::function<float(int64_t row, int64_t column)>;
+inline CellValues all(float value) {
+  return [value](int64_t, int64_t) { return value; };
+}
+
+struct Side {
+  Result q{};
+  DType plain = DType::none;  // if set, `q.data` is a bare tensor of this type
+  bool transposed = false;
+  Placement placement{};
+
+  static Side of(const Scheme& scheme, const Dims& shape, const CellValues& codes,
+                 const CellValues& scales = all(1), const CellValues& zero_points = all(0));
+  static Side of(DType dtype, const Dims& shape, const CellValues& values);
+};
+
+struct Product {
+  Side a{};
+  Side w{};
+  std::optional<Side> w_up{};
+  DType out_dtype = DType::fp32;
+  Placement out_placement{};
+  Values bias{};
+  Values bias_up{};
+  Values out_scale{};
+  Values out_offset{};
+  LinearOptions options{};  // without its tensors
+};
+
+std::ostream& operator<<(std::ostream& stream, const Product& product);
+
+class PlacedProduct {
+ public:
+  PlacedProduct(Device device, const Product& product);
+
+  // On the CPU, one empty plan.
+  std::vector<std::optional<LinearPlan>> plans() const;
+
+  // The values of the output, or of its codes.
+  std::vector<float> run(std::optional<LinearPlan> plan = {}, const plan::Choices& choices = {},
+                         const TuningTable* tuning = nullptr) const;
+  LinearSurvey survey() const;
+
+ private:
+  Factor place(const Side& side);
+  TensorView place(const Values& values);
+  Rows new_output() const;
+
+  Device device_;
+  const Product& product_;
+  std::vector<Stored> quantized_;
+  std::vector<Rows> tensors_;
+  std::vector<Factor> factors_;
+  LinearOptions options_;
+};
+
+// NaN matches NaN. `tolerance` is a share of each expected magnitude, and `slack` is absolute.
+::testing::AssertionResult close_to(const std::vector<float>& actual, const std::vector<float>& expected,
+                                    double tolerance = 0, double slack = 0);
+
+// Every plan must give `expected`.
+void expect_product(Device device, const Product& product, const std::vector<float>& expected,
+                    double tolerance = 0, double slack = 0);
+
+// Small integers and power-of-two scales, so that every plan must give the exact answer.
+Side small_integers(Random& random, const Scheme& scheme, const Dims& shape);
+Values small_integers(Random& random, DType dtype, int64_t count);
+
+// Adds a random gate, biases, exact activation and output.
+void add_random_epilogue(Random& random, Product& product);
+
+// The simulator is too slow for real sizes.
+bool is_simulated(Device device);
+
+}  // namespace narrowcast::test
