@@ -74,9 +74,8 @@ class Runner {
     }
     if (plans.empty()) plans.emplace_back();
     for (const std::optional<LinearPlan>& plan : plans) {
-      for (const Variant& variant : options_.variants)
-      add(plan ? key + "/" + name(*plan) + (variant.name.empty() ? "" : "/" + variant.name) : key, [=, this](benchmark::State& state) {
-        measure(state, kept(product_workload_, key, product, shape), plan, variant.choices);
+      add(plan ? key + "/" + name(*plan) : key, [=, this](benchmark::State& state) {
+        measure(state, kept(product_workload_, key, product, shape), plan, {.plain_launch = options_.plain_launch});
       });
     }
   }

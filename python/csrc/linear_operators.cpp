@@ -40,16 +40,16 @@ struct FactorArguments {
   }
 };
 
-// `mode` holds the output's DType, the Activation and fast_accum, in four bits each.
+// `epilogue` holds the output's DType, the Activation and fast_accum, in four bits each.
 #define NC_PRODUCT_SCHEMA                                                                                   \
   NC_FACTOR_SCHEMA("a")                                                                                     \
   NC_FACTOR_SCHEMA("w")                                                                                     \
   NC_FACTOR_SCHEMA("up")                                                                                    \
-  "int mode, Tensor? bias, Tensor? bias_up, Tensor? out_scale, Tensor? out_offset, float scale, "           \
+  "int epilogue, Tensor? bias, Tensor? bias_up, Tensor? out_scale, Tensor? out_offset, float scale, "           \
   "float scale_up, float out_scale_value, float out_offset_value"
 
 struct OptionArguments {
-  int64_t mode;
+  int64_t epilogue;
   Maybe bias;
   Maybe bias_up;
   Maybe out_scale;
@@ -61,9 +61,9 @@ struct OptionArguments {
 
   LinearOptions options(Call& call) const {
     return {.bias = call.laid_out("bias", bias, {}),
-            .activation = static_cast<Activation>(mode >> 4 & 0xF),
+            .activation = static_cast<Activation>(epilogue >> 4 & 0xF),
             .scale = static_cast<float>(scale),
-            .fast_accum = (mode >> 8 & 1) != 0,
+            .fast_accum = (epilogue >> 8 & 1) != 0,
             .bias_up = call.laid_out("bias_up", bias_up, {}),
             .scale_up = static_cast<float>(scale_up),
             .out_scale = call.laid_out("out_scale", out_scale, {}),
@@ -83,7 +83,7 @@ class Product {
         a_(a.factor(call_, api::kActivationNames, false)),
         w_(w.factor(call_, up.data ? api::kGateNames : api::kWeightNames, size_of(a_.view.data.dtype) > 1)),
         options_(options.options(call_)),
-        out_dtype_(static_cast<DType>(options.mode & 0xF)) {
+        out_dtype_(static_cast<DType>(options.epilogue & 0xF)) {
     if (up.data) up_ = up.factor(call_, api::kUpNames, size_of(a_.view.data.dtype) > 1);
   }
 
@@ -109,7 +109,7 @@ class Product {
     raise_on_error(survey_linear(call_.context(), a_, w_, up_ ? &*up_ : nullptr, call_.output_rows("out", out),
                                  options_, result));
     std::string lines = result.key.device + "\n" + result.key.types;
-    for (const LinearPlan& plan : result.plans) lines += "\n" + name(plan);
+    for (const LinearPlan& plan : result.plans) lines.append("\n").append(name(plan));
     return lines;
   }
 
@@ -145,10 +145,10 @@ using Linear = WithFactors<Maybe, Maybe, int64_t, bool, Maybe, Maybe, Maybe>::Op
 
 // The usual call, in a quarter of the arguments.
 Tensor linear_plain(Maybe a, Maybe a_scale, int64_t a_scheme, Maybe w, Maybe w_scale, int64_t w_scheme,
-                    int64_t mode, Maybe bias) {
+                    int64_t epilogue, Maybe bias) {
   const MaybeTensor none;
   return Product({a, a_scale, a_scheme, false, none, none, none}, {w, w_scale, w_scheme, false, none, none, none},
-                 {none, none, 0, false, none, none, none}, {mode, bias, none, none, none, 1, 1, 1, 0})
+                 {none, none, 0, false, none, none, none}, {epilogue, bias, none, none, none, 1, 1, 1, 0})
       .allocate_and_run();
 }
 
@@ -165,7 +165,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
   library.def("linear(" NC_PRODUCT_SCHEMA ") -> Tensor");
   library.def(
       "linear_plain(Tensor? a, Tensor? a_scale, int a_scheme, Tensor? w, Tensor? w_scale, int w_scheme, "
-      "int mode, Tensor? bias) -> Tensor");
+      "int epilogue, Tensor? bias) -> Tensor");
   library.def("linear_out(Tensor(a!) out, " NC_PRODUCT_SCHEMA ") -> ()");
   library.def("linear_survey(Tensor out, " NC_PRODUCT_SCHEMA ") -> str");
 }

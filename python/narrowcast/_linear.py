@@ -44,16 +44,16 @@ def linear(
         out_scale, out_offset: for FP8 or int8, whose codes are result / out_scale + out_offset.
             Each is a number, or a tensor of one float or N.
     """
-    mode = _mode(a, activation, out_dtype, out, fast_accum)
+    epilogue = _epilogue(a, activation, out_dtype, out, fast_accum)
     left, right = _factor("a", a), _factor("w", w)
     if bias is not None:
         check_values("bias", bias)
     usual = out is None and out_scale is None and out_offset is None and type(scale) is float and scale == 1
     if usual and left[0].is_cuda and _is_brief(left) and _is_brief(right):
         _table.check_device(left[0])
-        result: Tensor = _ops.linear_plain(*left[:3], *right[:3], mode, bias)
+        result: Tensor = _ops.linear_plain(*left[:3], *right[:3], epilogue, bias)
         return result
-    options = _options(mode, bias, None, scale, 1.0, out_scale, out_offset)
+    options = _options(epilogue, bias, None, scale, 1.0, out_scale, out_offset)
     return _run((a, w), (*left, *right, *_ABSENT), options, out)
 
 
@@ -77,19 +77,19 @@ def gated_linear(
 
     The weights have one shape and one scheme. All else is as in `linear`.
     """
-    mode = _mode(a, activation, out_dtype, out, fast_accum)
+    epilogue = _epilogue(a, activation, out_dtype, out, fast_accum)
     parts = (*_factor("a", a), *_factor("w_gate", w_gate), *_factor("w_up", w_up))
     for name, bias in (("bias_gate", bias_gate), ("bias_up", bias_up)):
         if bias is not None:
             check_values(name, bias)
-    options = _options(mode, bias_gate, bias_up, scale_gate, scale_up, out_scale, out_offset)
+    options = _options(epilogue, bias_gate, bias_up, scale_gate, scale_up, out_scale, out_offset)
     return _run((a, w_gate, w_up), parts, options, out)
 
 
 def survey(a: Factor, weights: list[Quantized], out: Tensor, fast_accum: bool) -> tuple[str, str, list[str]]:
     """The device's name, the table's word for these types, and the legal plans with the cost model's first."""
     parts = (*_factor("a", a), *(part for w in weights for part in _factor("w", w)), *_ABSENT)[:21]
-    options = _options(_mode(a, None, None, out, fast_accum), None, None, 1.0, 1.0, None, None)
+    options = _options(_epilogue(a, None, None, out, fast_accum), None, None, 1.0, 1.0, None, None)
     device, types, *plans = _ops.linear_survey(out, *parts, *options).split("\n")
     return device, types, plans
 
@@ -107,7 +107,7 @@ def _is_brief(parts: tuple[Any, ...]) -> bool:
     return not parts[3] and parts[4] is None and parts[5] is None and parts[6] is None
 
 
-def _mode(a: Any, activation: Any, out_dtype: Any, out: Any, fast_accum: Any) -> int:
+def _epilogue(a: Any, activation: Any, out_dtype: Any, out: Any, fast_accum: Any) -> int:
     if out is not None:
         if not isinstance(out, Tensor):
             raise TypeError(f"out is {describe(out)}; it must be a tensor")
@@ -143,13 +143,13 @@ def _tensor_or_number(name: str, value: Any, default: float) -> tuple[Tensor | N
 
 
 def _options(
-    mode: int, bias: Any, bias_up: Any, scale: Any, scale_up: Any, out_scale: Any, out_offset: Any
+    epilogue: int, bias: Any, bias_up: Any, scale: Any, scale_up: Any, out_scale: Any, out_offset: Any
 ) -> tuple[Any, ...]:
     """As csrc/linear_operators.cpp takes them."""
     out_scale, divisor = _tensor_or_number("out_scale", out_scale, 1.0)
     out_offset, addend = _tensor_or_number("out_offset", out_offset, 0.0)
     scales = _number("scale", scale), _number("scale_up", scale_up)
-    return mode, bias, bias_up, out_scale, out_offset, *scales, divisor, addend
+    return epilogue, bias, bias_up, out_scale, out_offset, *scales, divisor, addend
 
 
 def _run(factors: tuple[Factor, ...], parts: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
@@ -178,7 +178,7 @@ def values_of(factor: Factor) -> Tensor:
 def _by_torch(
     factors: tuple[Factor, ...],
     dtype: torch.dtype,
-    mode: int,
+    epilogue: int,
     bias: Tensor | None,
     bias_up: Tensor | None,
     out_scale: Tensor | None,
@@ -196,7 +196,7 @@ def _by_torch(
         return sums if added is None else sums + added.flatten()
 
     y = biased(factors[1], scale, bias)
-    activation = get_args(Activation)[mode // 16 % 16]
+    activation = get_args(Activation)[epilogue // 16 % 16]
     if activation == "gelu_tanh":
         y = torch.nn.functional.gelu(y, approximate="tanh")
     elif activation != "identity":

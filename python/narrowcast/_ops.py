@@ -76,8 +76,8 @@ def _fake_cast(x: Tensor, code: int, _: bool) -> Tensor:
     return _empty_codes(x.shape, scheme_from_code(code), x.device)
 
 
-def empty_product(a: Tensor, w: Tensor, mode: int) -> Tensor:
-    dtype = next(dtype for dtype, code in _layout.OUT_DTYPES.items() if code == mode % 16)
+def empty_product(a: Tensor, w: Tensor, epilogue: int) -> Tensor:
+    dtype = next(dtype for dtype, code in _layout.OUT_DTYPES.items() if code == epilogue % 16)
     return a.new_empty(_layout.product_shape(a.shape, w.shape), dtype=dtype)
 
 

@@ -34,18 +34,26 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return check(error, "").ok() ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(address) : nullptr;
 }
 
+CUtensorMapSwizzle swizzle_for(uint32_t row_bytes) {
+  switch (row_bytes) {
+    case 128: return CU_TENSOR_MAP_SWIZZLE_128B;
+    case 64: return CU_TENSOR_MAP_SWIZZLE_64B;
+    case 32: return CU_TENSOR_MAP_SWIZZLE_32B;
+    default: return CU_TENSOR_MAP_SWIZZLE_NONE;
+  }
+}
+
 Status encode(const plan::TensorMapSpec& spec, kernels::sm90::TensorMap& map) {
   static const auto encoder = find_encoder();
   if (spec.data == nullptr) return {};
   if (encoder == nullptr) return {StatusCode::unavailable, "the CUDA driver has no tensor maps; update it"};
-  const std::array box{spec.box_bytes, spec.box_rows, 1U};
+  const std::array box{spec.box_width, spec.box_rows, 1U};
   const std::array steps{1U, 1U, 1U};
   CUtensorMap encoded;
   const CUresult result = encoder(
-      &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(spec.data), spec.sizes.data(),
+      &encoded, spec.words ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(spec.data), spec.sizes.data(),
       spec.strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      spec.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      spec.words ? CU_TENSOR_MAP_SWIZZLE_NONE : swizzle_for(spec.box_width), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     return {StatusCode::device_error, "CUDA failed while encoding a tensor map: error " + std::to_string(result)};
   std::memcpy(map.opaque, &encoded, sizeof(map));
@@ -73,7 +81,7 @@ Status launch_hopper(LaunchRequest request, plan::HopperLaunch& hopper) {
   const HopperKernel kernel = hopper_kernel(hopper.instance);
   NC_RETURN_IF_ERROR(allow_shared_memory(request.device, kernel));
   kernels::sm90::Args& args = hopper.args;
-  const std::array maps{&args.a, &args.w[0], &args.w[1], &args.out};
+  const std::array maps{&args.a, &args.w[0], &args.w[1], &args.out, &args.a_scales};
   for (size_t i = 0; i < maps.size(); ++i) NC_RETURN_IF_ERROR(encode(hopper.maps[i], *maps[i]));
 
   if (hopper.weight_sums.rows > 0) {

@@ -9,7 +9,6 @@
 
 #include "gpu/runtime.hpp"
 #include "narrowcast/plan/linear.hpp"
-#include "narrowcast/plan/linear_instances.hpp"
 #include "narrowcast/plan/plan.hpp"
 
 namespace narrowcast {
@@ -131,7 +130,6 @@ Status run(const Context& context, const formats::LinearProblem& problem,
   NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
   if (problem.empty()) return {};
   std::vector<plan::Candidate> all = plan::candidates(problem, *facts);
-  if (choices_of(context).width) std::erase_if(all, [&](auto& c) { return c.plan.kernel == LinearPlan::Kernel::portable || plan::kHopperInstances[c.instance].stages != choices_of(context).width; });
   std::optional<LinearPlan> wanted = forced;
   if (!wanted && context.tuning != nullptr && !context.tuning->empty())
     wanted = context.tuning->find(plan::tuning_key(problem, *facts), problem.m);

@@ -1,6 +1,7 @@
 #include "narrowcast/plan/linear.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <string>
 
 #include "narrowcast/plan/linear_instances.hpp"
@@ -18,6 +19,9 @@ using Kernel = LinearPlan::Kernel;
 
 // From here on, a sum of int8 products could overflow int32.
 constexpr uint32_t kInt32Steps = 1024;
+
+// About what memory delivers between one kernel's last load and the next one's first.
+constexpr uint64_t kPrefetchBytes = 4 << 20;
 
 Staged staged_as(const LinearProblem& problem, const DeviceFacts& facts) {
   const Format format = problem.a.format;
@@ -54,6 +58,26 @@ bool tma_takes(const TensorMapSpec& map) {
          std::max(map.sizes[0], map.sizes[1]) < INT32_MAX - 1024;
 }
 
+// Copied word by word, they would cost the largest tile 5%. Small tiles do better that way.
+void box_scales(const LinearProblem& problem, uint32_t tokens, HopperLaunch& launch) {
+  using kernels::sm90::kScaleSteps;
+  const Operand& a = problem.a;
+  if (a.row_shift != 0 || 1U << a.column_shift != kStep) return;
+  const uint64_t rows = a.scale_row(problem.batches - 1, problem.m - 1) + 1;
+  const bool by_token = a.scale_grid.column_stride == 1;
+  if (!by_token && a.batch_scale_rows % 4 != 0 && problem.batches > 1) return;
+  const uint64_t pitch = uint64_t{by_token ? a.scale_grid.row_stride : a.scale_grid.column_stride} * sizeof(float);
+  TensorMapSpec map{a.scale.data, {step_count(problem), rows, 1}, {pitch, pitch}, kScaleSteps, tokens, true};
+  if (!by_token) {
+    std::swap(map.sizes[0], map.sizes[1]);
+    std::swap(map.box_width, map.box_rows);
+  }
+  map.strides[1] *= map.sizes[1];
+  if (!tma_takes(map)) return;
+  launch.maps[4] = map;
+  launch.args.scale_box = by_token ? kernels::sm90::ScaleBox::by_token : kernels::sm90::ScaleBox::by_step;
+}
+
 bool hopper_takes(const LinearProblem& problem) {
   const auto takes = [&](const Operand& operand, uint32_t rows) {
     const bool fp32_scales = operand.scale && operand.scale.dtype == DType::fp32;
@@ -70,6 +94,7 @@ bool hopper_takes(const LinearProblem& problem) {
 }
 
 bool scaling_suits(const LinearProblem& problem, const kernels::sm90::Instance& instance) {
+  if (instance.tokens > int64_t{1} << problem.a.row_shift && problem.a.row_shift != 0) return false;
   switch (instance.scaling) {
     case Scaling::none:
       return !problem.blockwise() &&
@@ -81,19 +106,21 @@ bool scaling_suits(const LinearProblem& problem, const kernels::sm90::Instance& 
 }
 
 void add_hopper_candidates(const LinearProblem& problem, std::vector<Candidate>& all) {
-  const bool tma_stores = tma_takes(out_map(problem)) && problem.out_dtype != DType::e4m3fnuz;
+  // TMA cuts a store at a multiple of 16 bytes, and would write past a row that ends between two.
+  const TensorMapSpec out = out_map(problem);
+  const bool tma_stores = tma_takes(out) && out.sizes[0] % 16 == 0 && problem.out_dtype != DType::e4m3fnuz;
   for (size_t index = 0; index < kHopperInstances.size(); ++index) {
     const kernels::sm90::Instance& instance = kHopperInstances[index];
     if (instance.format != problem.a.format || !scaling_suits(problem, instance)) continue;
     const auto add = [&](Kernel kernel, int cluster) {
       const LinearPlan plan{kernel, instance.tokens, instance.channels, cluster};
-      all.push_back({plan, index});
+      if (std::ranges::find(all, plan, &Candidate::plan) == all.end()) all.push_back({plan, index});
     };
     if (instance.narrow) {
       for (const uint32_t cluster : {1, 2, 3, 4, 6, 8}) {
         if (cluster <= step_count(problem)) add(Kernel::narrow, static_cast<int>(cluster));
       }
-    } else if (tma_stores && (!problem.gated || instance.channels == 2 * kernels::sm90::kPatchColumns)) {
+    } else if (tma_stores && (!problem.gated || std::has_single_bit<uint32_t>(instance.channels))) {
       add(Kernel::wide, 1);
       add(Kernel::wide, 2);
     }
@@ -145,15 +172,14 @@ HopperLaunch make_hopper(const LinearProblem& problem, const Candidate& candidat
   kernels::sm90::Args& args = launch.args;
   args.problem = problem;
   args.order = tile_order(problem, plan);
-  if (choices.threads) args.order.band = std::min<uint32_t>(args.order.down, choices.threads);
-  args.knobs = choices.packs;
   args.cluster = plan.cluster;
   const uint32_t resident = std::max(facts.multiprocessors / plan.cluster, 1);
-  launch.blocks = (wide ? std::min(args.order.count, resident) : args.order.count) * plan.cluster;
+  args.clusters = wide ? std::min(args.order.count, resident) : args.order.count;
+  launch.blocks = args.clusters * plan.cluster;
 
   // Boxes are no taller than their tensors, since TMA is slow to fill rows with zeros.
   const auto boxed = [](TensorMapSpec map, uint32_t bytes, uint32_t rows) {
-    map.box_bytes = bytes;
+    map.box_width = bytes;
     map.box_rows = rows;
     return map;
   };
@@ -163,14 +189,15 @@ HopperLaunch make_hopper(const LinearProblem& problem, const Candidate& candidat
   for (uint32_t i = 0; i < problem.weights(); ++i)
     launch.maps[1 + i] = boxed(map_of(problem, problem.w[i], problem.n), kStep, channels);
   if (wide) {
-    const uint32_t bytes = std::min(128U, kernels::sm90::kPatchColumns * size_of(problem.out_dtype));
+    const uint32_t bytes = std::min(128U, kernels::sm90::patch_columns(plan.channels) * size_of(problem.out_dtype));
     launch.maps[3] = boxed(out_map(problem), bytes, kernels::sm90::kPatchRows);
+    if (plan.tokens > 128) box_scales(problem, plan.tokens, launch);
   }
   args.stage_bytes = (tokens + channels * problem.weights()) * kStep;
 
   if (facts.dependent_launch && !choices.plain_launch) {
     const uint64_t bytes_a_step = weight_rows(problem) * kStep * (wide ? 1 : plan.cluster);
-    args.prefetch_steps = (uint64_t{choices.partials ? choices.partials - 1U : wide ? 2U : 8U} << 20) / bytes_a_step;
+    args.prefetch_steps = kPrefetchBytes / bytes_a_step;
   }
   if (problem.a.shift) {
     auto* sums = reinterpret_cast<float*>(workspace + -reinterpret_cast<uintptr_t>(workspace) % sizeof(float));

@@ -127,14 +127,20 @@ TEST_P(LinearMatch, WeightOnly) {
   }
 }
 
-// Enough tiles that persistent blocks take several, and bands of them end short.
+// Enough tiles that persistent blocks take several, and bands of them end short. At this size the portable
+// kernel stands in for the reference.
 TEST_P(LinearMatch, ManyTiles) {
   if (is_simulated(device())) GTEST_SKIP() << "too slow to simulate";
   for (const Scheme& a : {presets::fp8_token, presets::fp8_group128, presets::int8_token}) {
     const Scheme w = a.block == kGroup ? presets::fp8_block128 : a;
-    Product product{small_integers(random, a, {2400, 272}), small_integers(random, w, {2008, 272})};
+    Product product{small_integers(random, a, {2400, 1424}), small_integers(random, w, {2008, 1424})};
     product.out_dtype = DType::bf16;
-    expect_reference(product);
+    const PlacedProduct placed(device(), product);
+    const std::vector<float> expected = placed.run(LinearPlan{LinearPlan::Kernel::portable, 64, 128});
+    for (const LinearPlan& plan : placed.survey().plans) {
+      if (plan.kernel != LinearPlan::Kernel::wide) continue;
+      EXPECT_TRUE(close_to(placed.run(plan), expected)) << name(plan);
+    }
   }
 }
 

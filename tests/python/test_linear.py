@@ -146,11 +146,12 @@ def test_one_compiled_graph_serves_every_m(device, backend):
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
     w, bias = operands(device, k=2880, pair=PAIRS[3])[1], randn(48, device=device)
     for m in (1, 5, 129):
+        frames = counter.frame_count
         x = randn(m, 2880, device=device)
         out, expected = torch.zeros(2, m, 48, device=device)
         torch.testing.assert_close(compiled(x, w, bias, out := out.clone()), function(x, w, bias, expected))
         torch.testing.assert_close(out, expected)
-    assert counter.frame_count <= 2
+    assert counter.frame_count == frames  # torch always specialises a size of 1
 
 
 @pytest.mark.gpu

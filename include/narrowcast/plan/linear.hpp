@@ -37,14 +37,15 @@ struct TensorMapSpec {
   const void* data = nullptr;
   std::array<uint64_t, 3> sizes{};    // from the innermost
   std::array<uint64_t, 2> strides{};  // of rows and batches
-  uint32_t box_bytes = 0;
+  uint32_t box_width = 0;
   uint32_t box_rows = 0;
+  bool words = false;  // the innermost size, and the box's, count fp32 values and not bytes
 };
 
 struct HopperLaunch {
   size_t instance = 0;
   uint32_t blocks = 0;
-  std::array<TensorMapSpec, 4> maps{};  // a, both weights and out, which the runtime encodes into `args`
+  std::array<TensorMapSpec, 5> maps{};  // a, both weights, out and a's scales, which the runtime encodes into `args`
   kernels::sm90::Args args{};
   kernels::sm90::WeightSumArgs weight_sums{};  // runs first, unless it has no rows
 };

@@ -30,21 +30,25 @@ inline constexpr auto kHopperInstances = make_table<kernels::sm90::Instance>([](
     for (const auto& [tokens, channels, stages, buffers] : list)
       add({format, scaling, buffers == 0, tokens, channels, stages, buffers});
   };
-  const std::initializer_list<Tile> wide{{256, 128, 3, 4}, {256, 128, 4, 1}, {256, 112, 4, 2}, {128, 128, 5, 2}};
-  const std::initializer_list<Tile> narrow{{16, 64, 10}, {16, 64, 6}, {32, 64, 8}, {64, 64, 6}, {128, 64, 4}, {16, 128, 5},
-                                           {32, 128, 5}, {64, 128, 4}, {128, 128, 6}, {64, 64, 12}};
-  tiles(Format::e4m3, Scaling::whole, wide);
+  const std::initializer_list<Tile> narrow{{16, 64, 10}, {32, 64, 8}, {32, 128, 5}, {64, 64, 12}, {64, 128, 8}};
+  const std::initializer_list<Tile> middling{{128, 32, 10, 1}, {128, 64, 8, 1}, {128, 128, 6, 1}};
+  const std::initializer_list<Tile> few{{32, 64, 8}, {128, 128, 5, 2}};
+
+  // Of two with the same tile that both suit a product, the first is taken.
+  tiles(Format::e4m3, Scaling::none, {{256, 128, 4, 1}});
+  tiles(Format::e4m3, Scaling::whole, {{256, 128, 3, 4}, {256, 112, 4, 2}, {128, 128, 6}});
+  tiles(Format::e4m3, Scaling::whole, middling);
   tiles(Format::e4m3, Scaling::whole, narrow);
-  tiles(Format::e4m3, Scaling::coarse, {{256, 128, 3, 4}, {256, 128, 4, 1}, {256, 112, 4, 1}, {128, 128, 5, 2}});
-  tiles(Format::e4m3, Scaling::fine, {{256, 128, 4, 1}});
-  tiles(Format::e4m3, Scaling::fine, {{16, 64, 10}, {32, 64, 8}, {64, 64, 6}, {128, 64, 4}, {16, 128, 5},
-                                           {32, 128, 5}, {64, 128, 4}, {128, 128, 6}});
-  tiles(Format::e4m3, Scaling::none, {{256, 128, 3, 4}});
-  tiles(Format::int8, Scaling::none, wide);
-  tiles(Format::int8, Scaling::none, {{16, 64, 10}, {32, 64, 8}, {64, 64, 6}, {128, 64, 4}, {128, 128, 6}});
-  tiles(Format::int8, Scaling::fine, {{128, 128, 5, 2}, {32, 64, 8}});
-  tiles(Format::e5m2, Scaling::whole, {{256, 128, 3, 4}, {32, 64, 8}});
-  tiles(Format::e5m2, Scaling::fine, {{128, 128, 5, 2}, {32, 64, 8}});
+  tiles(Format::e4m3, Scaling::coarse, {{256, 128, 3, 2}});
+  tiles(Format::e4m3, Scaling::coarse, middling);
+  tiles(Format::e4m3, Scaling::fine, {{128, 128, 5, 2}});
+  tiles(Format::e4m3, Scaling::fine, narrow);
+  tiles(Format::int8, Scaling::none, {{256, 128, 4, 1}, {256, 112, 4, 2}, {128, 128, 6}});
+  tiles(Format::int8, Scaling::none, middling);
+  tiles(Format::int8, Scaling::none, narrow);
+  tiles(Format::int8, Scaling::fine, few);
+  tiles(Format::e5m2, Scaling::whole, few);
+  tiles(Format::e5m2, Scaling::fine, few);
 });
 
 }  // namespace narrowcast::plan

@@ -22,8 +22,11 @@ NC_DEVICE Storage& dynamic_shared() {
 
 // By a shuffle, which tells the compiler that the whole warp agrees.
 NC_DEVICE uint32_t warp_index() { return __shfl_sync(0xFFFFFFFFU, thread_index() / 32, 0); }
-NC_DEVICE uint32_t grid_size() { return gridDim.x; }
 NC_DEVICE void sync_warp() { __syncwarp(); }
+
+// The two halves of wait_for_inputs. One thread can start the next kernel for its whole block.
+NC_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+NC_DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // True in one lane of a converged warp.
 NC_DEVICE bool elected() {
@@ -45,10 +48,19 @@ NC_DEVICE uint32_t cluster_rank() {
   return rank;
 }
 
-// Threads that have exited count as arrived. The relaxed form orders no memory access.
-NC_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// Threads that have exited count as arrived. This form orders no memory access.
 NC_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 NC_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The usual release also waits on global memory, which takes half a microsecond.
+NC_DEVICE void cluster_arrive_after_shared_writes() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive_relaxed();
+#else
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
 
 // The same place in another block of the cluster.
 NC_DEVICE uint32_t address_in(uint32_t rank, const void* pointer) {
@@ -89,8 +101,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  NC_DEVICE void arrive_in(uint32_t rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this)) : "memory");
+  // At an address from `address_in`.
+  static NC_DEVICE void arrive_in_cluster(uint32_t address) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  NC_DEVICE void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
   NC_DEVICE void arrive_expecting(uint32_t bytes) {
@@ -104,12 +121,22 @@ class Barrier {
   }
 
   // For the end of the phase of this parity. A new barrier counts as having ended an odd one.
-  NC_DEVICE void wait(uint32_t parity) {
+  NC_DEVICE void wait(uint32_t parity) { wait(address(), parity); }
+
+  static NC_DEVICE void wait(uint32_t address, uint32_t parity) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::
-            "r"(address()),
+            "r"(address),
         "r"(parity)
         : "memory");
+  }
+
+  // Whether `wait` would return at once. If so, it need not be called.
+  static NC_DEVICE bool test(uint32_t address, uint32_t parity) {
+    uint32_t ended = 0;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+                 : "=r"(ended) : "r"(address), "r"(parity) : "memory");
+    return ended != 0;
   }
 
   NC_DEVICE uint32_t address() const { return shared_address(&state_); }

@@ -53,11 +53,10 @@ NC_DEVICE void load_box_for_pair(void* to, const void* map, Corner at, Barrier& 
 // Each thread that wrote shared memory calls this before TMA or wgmma reads it.
 NC_DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-NC_DEVICE void store_box(const void* map, Corner at, const void* from, uint64_t policy) {
+NC_DEVICE void store_box(const void* map, Corner at, const void* from) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
-          "l"(map),
-      "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(shared_address(from)), "l"(policy)
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map),
+      "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(shared_address(from))
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -68,8 +67,9 @@ NC_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-NC_DEVICE void copy_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+// A branch in place of `wanted` would cost each copy about 90 cycles.
+NC_DEVICE void copy_word(void* to, const void* from, bool wanted) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(shared_address(to)), "l"(from), "r"(uint32_t{wanted}) : "memory");
 }
 
 NC_DEVICE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }

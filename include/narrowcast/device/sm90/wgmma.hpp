@@ -18,10 +18,11 @@ class SharedRows {
  public:
   NC_DEVICE explicit SharedRows(const void* first) : sixteenths_((shared_address(first) & 0x3FFFF) / 16) {}
 
-  // `offset` counts 16 bytes.
-  NC_DEVICE uint64_t descriptor(uint32_t offset) const {
+  NC_DEVICE void move(int bytes) { sixteenths_ += bytes / 16; }
+
+  NC_DEVICE uint64_t descriptor(uint32_t byte) const {
     constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
-    return kSwizzled | (sixteenths_ + offset);
+    return kSwizzled | (sixteenths_ + byte / 16);
   }
 
  private:

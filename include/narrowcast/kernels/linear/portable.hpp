@@ -201,17 +201,16 @@ class PortableTile {
       storage_.pieces.store(index(slice_, cell.row, cell.column), piece);
     }
     device::barrier();
-    write_tile<false>(problem_, tile_, storage_.terms, device::thread_index(), kPortableThreads,
-                      [&](uint32_t token, uint32_t channel) {
-                        Quad sum{};
-                        NC_UNROLL
-                        for (uint32_t slice = 0; slice < kSlices; ++slice) {
-                          const Piece piece = storage_.pieces.load(index(slice, token, channel));
-                          NC_UNROLL
-                          for (int i = 0; i < 4; ++i) sum.value[i] += formats::float_of(piece.word[i]);
-                        }
-                        return sum;
-                      });
+    const auto read = [&](const Strip& strip, uint32_t channel, Quad(&sums)[1]) {
+      sums[0] = {};
+      NC_UNROLL
+      for (uint32_t slice = 0; slice < kSlices; ++slice) {
+        const Piece piece = storage_.pieces.load(index(slice, strip.token(0), channel));
+        NC_UNROLL
+        for (int i = 0; i < 4; ++i) sums[0].value[i] += formats::float_of(piece.word[i]);
+      }
+    };
+    write_tile<false, 1>(problem_, tile_, storage_.terms, device::thread_index(), kPortableThreads, read);
   }
 
   const formats::LinearProblem& problem_;

@@ -8,7 +8,7 @@
 #include "narrowcast/device/matrix.hpp"
 #include "narrowcast/device/memory.hpp"
 #include "narrowcast/formats/linear_problem.hpp"
-#include "narrowcast/kernels/linear/epilogue.hpp"
+#include "narrowcast/kernels/linear/terms.hpp"
 
 namespace narrowcast::kernels {
 

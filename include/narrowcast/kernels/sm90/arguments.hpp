@@ -10,9 +10,14 @@ namespace narrowcast::kernels::sm90 {
 
 inline constexpr uint32_t kStep = 128;  // of K, in each stage of the pipeline
 
+inline constexpr uint32_t kScaleSteps = 8;  // whose block scales are fetched together
+
+// How a wide kernel's TMA brings the activations' block scales: not at all, or as they lie in memory.
+enum class ScaleBox : uint8_t { none, by_token, by_step };
+
 // A wide kernel's warp stores this much of its tile at a time.
 inline constexpr uint32_t kPatchRows = 16;
-inline constexpr uint32_t kPatchColumns = 64;
+NC_INLINE constexpr uint32_t patch_columns(uint32_t channels) { return channels > 64 ? 64 : channels / 2; }
 
 // What happens to each step's sums.
 enum class Scaling : uint8_t {
@@ -40,11 +45,13 @@ struct Args {
   TensorMap a{};
   TensorMap w[2]{};
   TensorMap out{};
+  TensorMap a_scales{};
+  ScaleBox scale_box = ScaleBox::none;
   TileOrder order{};  // of the clusters
   uint32_t cluster = 1;
+  uint32_t clusters = 0;
   uint32_t stage_bytes = 0;
   uint32_t prefetch_steps = 0;
-  uint32_t knobs = 0;
   const float* weight_sums = nullptr;
   formats::LinearProblem problem{};
 };

@@ -22,11 +22,10 @@ NC_DEVICE void consume(typename C::Storage& storage, const Schedule<C>& schedule
     write_narrow(storage, schedule, seat, sums);
   } else {
     WideOutput<C> output(storage, schedule.args, seat);
-    if (seat.warp >= 4 && schedule.args.knobs >> 8) { storage.full[0].wait(0); const long long t = clock64(); while (clock64() - t < (schedule.args.knobs >> 8) * 100) {} }
-    for (uint32_t index = schedule.first_tile; index < schedule.args.order.count; index += schedule.stride) {
+    schedule.for_each_tile([&](const Tile& /*which comes with the terms*/) {
       loop.run(sums);
       output.write(sums);
-    }
+    });
     output.drain();
     // No block may leave while the other still arrives at its barriers.
     if (!schedule.paired()) return;
@@ -44,17 +43,17 @@ void hopper_linear(NC_IN_PLACE const Args args) {
   constexpr uint32_t kFirstProducer = C::kConsumers / 32;
   if (warp == kFirstProducer && hw::elected()) prefetch(schedule);
   init_barriers(storage, schedule);
-  device::wait_for_inputs();
+  hw::wait_for_previous_kernel();
 
   if (warp < kFirstProducer) {
-    if constexpr (C::kChunks > 1) hw::take_registers<232>();
+    if constexpr (C::kTradesRegisters) hw::take_registers<232>();
     consume(storage, schedule, Seat<C>{warp});
   } else {
-    if constexpr (C::kChunks > 1) hw::give_up_registers<40>();
+    if constexpr (C::kTradesRegisters) hw::give_up_registers<40>();
     if (warp == kFirstProducer) {
       if (hw::elected()) load_operands(storage, schedule);
     } else if (warp == kFirstProducer + 1) {
-      if constexpr (C::kScaled) load_scales(storage, schedule);
+      if constexpr (C::kScaled) ScaleLoader<C>(storage, schedule).run();
     } else if constexpr (!C::kNarrow) {
       load_terms(storage, schedule);
     }

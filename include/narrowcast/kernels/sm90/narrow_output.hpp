@@ -4,11 +4,29 @@
 
 #include <cstdint>
 
-#include "narrowcast/kernels/sm90/main_loop.hpp"
+#include "narrowcast/kernels/linear/epilogue.hpp"
+#include "narrowcast/kernels/sm90/consumer.hpp"
 
 namespace narrowcast::kernels::sm90 {
 
-inline constexpr uint32_t kMaxCluster = 8;
+// The sums of `Batch` tokens over the cluster, with eight loads in flight.
+template <int Batch, uint32_t Pitch>
+NC_DEVICE void add_over_cluster(const float* column, const Strip& strip, uint32_t cluster, Quad (&sums)[Batch]) {
+  constexpr int kRanks = Batch == 4 ? 2 : 4;
+  NC_UNROLL
+  for (Quad& sum : sums) sum = {};
+  NC_NO_UNROLL
+  for (uint32_t first = 0; first < cluster; first += kRanks) {
+    Quad parts[kRanks * Batch]{};
+    NC_UNROLL
+    for (int i = 0; i < kRanks * Batch; ++i) {
+      const uint32_t rank = first + i / Batch;
+      if (rank < cluster) hw::load_from(rank, column + strip.token(i % Batch) * Pitch, parts[i].value);
+    }
+    NC_UNROLL
+    for (int i = 0; i < kRanks * Batch; ++i) sums[i % Batch] += parts[i];
+  }
+}
 
 template <class C>
 NC_DEVICE void write_narrow(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat,
@@ -28,24 +46,19 @@ NC_DEVICE void write_narrow(typename C::Storage& storage, const Schedule<C>& sch
   if (cluster == 1) {
     hw::sync_first<C::kConsumers>();
   } else {
-    hw::cluster_arrive();
+    hw::cluster_arrive_after_shared_writes();
     hw::cluster_wait();
   }
 
   const uint32_t thread = (seat.warp * cluster + schedule.rank) * 32 + seat.lane;
-  write_tile<C::kShifted>(schedule.args.problem, schedule.first, storage.terms, thread, C::kConsumers * cluster,
-                          [&](uint32_t token, uint32_t channel) {
-                            const float* place = laid_out + token * kPitch + channel;
-                            if (cluster == 1) return *reinterpret_cast<const Quad*>(place);
-                            Quad parts[kMaxCluster]{};
-                            NC_UNROLL
-                            for (uint32_t rank = 0; rank < kMaxCluster; ++rank) {
-                              if (rank < cluster) hw::load_from(rank, place, parts[rank].value);
-                            }
-                            NC_UNROLL
-                            for (uint32_t rank = 1; rank < kMaxCluster; ++rank) parts[0] += parts[rank];
-                            return parts[0];
-                          });
+  constexpr int kBatch = formats::smaller(C::kTokens / 16, 4);
+  const auto read = [&](const Strip& strip, uint32_t channel, Quad(&quads)[kBatch]) {
+    if (cluster > 1) return add_over_cluster<kBatch, kPitch>(laid_out + channel, strip, cluster, quads);
+    NC_UNROLL
+    for (int i = 0; i < kBatch; ++i)
+      quads[i] = *reinterpret_cast<const Quad*>(laid_out + strip.token(i) * kPitch + channel);
+  };
+  write_tile<C::kShifted, kBatch>(schedule.args.problem, schedule.first, storage.terms, thread, C::kConsumers * cluster, read);
   // No block may leave while another reads its memory.
   if (cluster == 1) return;
   hw::cluster_arrive_relaxed();

@@ -20,6 +20,8 @@ NC_DEVICE void prefetch(const Schedule<C>& schedule) {
   hw::prefetch_map(&args.a);
   hw::prefetch_map(&args.w[0]);
   if (args.problem.gated) hw::prefetch_map(&args.w[1]);
+  if (!C::kNarrow) hw::prefetch_map(&args.out);
+  if (C::kScaled && args.scale_box != ScaleBox::none) hw::prefetch_map(&args.a_scales);
   const uint32_t end = formats::smaller(schedule.end_step, schedule.first_step + args.prefetch_steps);
   if (tile.token != 0) return;
   NC_NO_UNROLL
@@ -36,7 +38,7 @@ NC_DEVICE void load_operands(typename C::Storage& storage, const Schedule<C>& sc
   const Args& args = schedule.args;
   const formats::LinearProblem& problem = args.problem;
   const uint64_t keep = hw::cache_policy(false);
-  const uint64_t weight_policy = hw::cache_policy(args.order.down == 1 && !(args.knobs & 1));  // each is read once
+  const uint64_t weight_policy = hw::cache_policy(args.order.down == 1);  // each is read once
   const uint32_t half = schedule.rank * (C::kTokens / 2);
   Cursor<C::kStages> cursor;
   schedule.for_each_tile([&](const Tile& tile) {
@@ -60,45 +62,8 @@ NC_DEVICE void load_operands(typename C::Storage& storage, const Schedule<C>& sc
       }
     }
   });
-}
-
-// One warp. Words are copied one by one, so any fp32 layout will do.
-template <class C>
-NC_DEVICE void load_scales(typename C::Storage& storage, const Schedule<C>& schedule) {
-  const formats::LinearProblem& problem = schedule.args.problem;
-  const uint32_t lane = device::thread_index() % 32;
-  const auto column_of = [](const formats::Operand& operand, uint32_t step) {
-    return reinterpret_cast<const float*>(operand.scale.data) +
-           uint64_t{step * kStep >> operand.column_shift} * operand.scale_grid.column_stride;
-  };
-  const auto copy = [](float& to, const float* column, const formats::Operand& operand, uint32_t scale_row) {
-    hw::copy_word(&to, column + uint64_t{scale_row} * operand.scale_grid.row_stride);
-  };
-  Cursor<C::kStages> cursor;
-  schedule.for_each_tile([&](const Tile& tile) {
-    const uint32_t tokens = formats::smaller<uint32_t>(C::kTokens, problem.m - tile.token);
-    NC_NO_UNROLL
-    for (uint32_t step = schedule.first_step; step < schedule.end_step; ++step, cursor.advance()) {
-      typename C::StageScales& scales = storage.scales[cursor.stage];
-      const float* column = column_of(problem.a, step);
-      storage.empty[cursor.stage].wait(cursor.parity ^ 1);
-      NC_UNROLL
-      for (uint32_t first = 0; first < C::kTokens; first += 32) {
-        const uint32_t i = first + lane;
-        if (i < tokens) copy(scales.tokens[i], column, problem.a, problem.a.scale_row(tile.batch, tile.token + i));
-      }
-      NC_UNROLL
-      for (uint32_t first = 0; first < C::kChannels / C::kChannelsPerScale; first += 32) {
-        const uint32_t i = first + lane;
-        const WeightRow place = WeightRow::of<C::kChannels>(problem, tile, i * C::kChannelsPerScale);
-        const formats::Operand& w = problem.w[place.weight];
-        if (i < C::kChannels / C::kChannelsPerScale && place.row < problem.n)
-          copy(scales.channels[i], column_of(w, step), w, w.scale_row(tile.batch, place.row));
-      }
-      storage.full[cursor.stage].arrive_after_copies();
-    }
-  });
-  hw::wait_for_words();
+  // No sooner, or its prefetch would compete with these loads, and not fill the gap after them.
+  hw::start_next_kernel();
 }
 
 // Two warps, which have a whole main loop in which to fetch what its epilogue needs.

@@ -6,14 +6,18 @@
 #include <cstdint>
 
 #include "narrowcast/device/sm90/copy.hpp"
-#include "narrowcast/kernels/sm90/main_loop.hpp"
+#include "narrowcast/device/encode.hpp"
+#include "narrowcast/kernels/activation.hpp"
+#include "narrowcast/kernels/sm90/consumer.hpp"
 
 namespace narrowcast::kernels::sm90 {
 
 template <class C>
 class WideOutput {
+  static constexpr uint32_t kPatchColumns = patch_columns(C::kChannels);
   static constexpr int kValues = kPatchRows * kPatchColumns / 32;
-  // Under 128 channels the two patches of a chunk overlap, and write the same bytes there.
+  static constexpr int kFloats = formats::smaller(kValues, 16);  // of each lane, that fill rows of 128 bytes
+  // With 112 channels the two patches of a chunk overlap, and write the same bytes there.
   static constexpr int kSecondColumn = C::kChannels - kPatchColumns;
   using Patch = float[kValues];
 
@@ -70,7 +74,8 @@ class WideOutput {
     if (dtype == DType::fp16) return send(at, [&](std::byte* to) { put_halves<DType::fp16>(patch, to); });
     if (dtype == DType::fp32) {
       send(at, [&](std::byte* to) { put_floats<0>(patch, to); });
-      return send({at.byte + 128, at.row, at.batch}, [&](std::byte* to) { put_floats<kValues / 2>(patch, to); });
+      if constexpr (kValues > kFloats) send({at.byte + 128, at.row, at.batch}, [&](std::byte* to) { put_floats<kFloats>(patch, to); });
+      return;
     }
     NC_UNROLL
     for (int i = 0; i < kValues; ++i)
@@ -90,10 +95,10 @@ class WideOutput {
     fill(buffer);
     hw::fence_for_async_reads();
     hw::sync_warp();
-    if (seat_.lane == 0) hw::store_box(&args_.out, at, buffer, hw::cache_policy(args_.knobs & 2));
+    if (seat_.lane == 0) hw::store_box(&args_.out, at, buffer);
   }
 
-  // TMA's swizzle, for rows of 64 or 128 bytes.
+  // TMA's swizzle, for rows of 16 to 128 bytes.
   template <uint32_t RowBytes>
   static NC_DEVICE uint32_t swizzled(uint32_t row, uint32_t byte) {
     return row * RowBytes + (byte ^ (row * RowBytes / 128 % (RowBytes / 16) * 16));
@@ -109,15 +114,15 @@ class WideOutput {
       NC_UNROLL
       for (int i = 0; i < 4; ++i)
         pairs.word[i] = device::narrow_pair<T>(patch[first + 2 * i], patch[first + 2 * i + 1]);
-      hw::store_matrices(to + swizzled<128>(seat_.lane % 16, 4 * first + seat_.lane / 16 * 16), pairs);
+      hw::store_matrices(to + swizzled<2 * kPatchColumns>(seat_.lane % 16, 4 * first + seat_.lane / 16 * 16), pairs);
     }
   }
 
   template <int First>
   NC_DEVICE void put_floats(const Patch& patch, std::byte* to) const {
     NC_UNROLL
-    for (int i = 0; i < kValues / 2; i += 2) {
-      *reinterpret_cast<device::Words<2>*>(to + swizzled<128>(row_of(i), 4 * seat_.column(i))) = {
+    for (int i = 0; i < kFloats; i += 2) {
+      *reinterpret_cast<device::Words<2>*>(to + swizzled<8 * kFloats>(row_of(i), 4 * seat_.column(i))) = {
           {formats::bits_of(patch[First + i]), formats::bits_of(patch[First + i + 1])}};
     }
   }
@@ -128,8 +133,8 @@ class WideOutput {
     NC_UNROLL
     for (int i = 0; i < kValues; i += 4) {
       const uint32_t codes = device::encode_bytes<F>(patch[i], patch[i + 1], patch[i + 2], patch[i + 3]);
-      *reinterpret_cast<uint16_t*>(to + swizzled<64>(row_of(0), seat_.column(i))) = codes;
-      *reinterpret_cast<uint16_t*>(to + swizzled<64>(row_of(2), seat_.column(i))) = codes >> 16;
+      *reinterpret_cast<uint16_t*>(to + swizzled<kPatchColumns>(row_of(0), seat_.column(i))) = codes;
+      *reinterpret_cast<uint16_t*>(to + swizzled<kPatchColumns>(row_of(2), seat_.column(i))) = codes >> 16;
     }
   }
 

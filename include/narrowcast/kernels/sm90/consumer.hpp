@@ -1,0 +1,69 @@
+// A consumer thread's place in the tile, and in the ring.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/sm90/wgmma.hpp"
+#include "narrowcast/kernels/sm90/pipeline.hpp"
+
+namespace narrowcast::kernels::sm90 {
+
+// In the order of hw::Accumulator.
+template <class C>
+using Sums = float[C::kChunks][C::kColumns / 2];
+
+// Where a consumer thread's sums lie among wgmma's rows and columns.
+template <class C>
+struct Seat {
+  uint32_t warp;
+  uint32_t lane = device::thread_index() % 32;
+
+  NC_DEVICE uint32_t chunk_row(int chunk) const { return (warp / 4 * C::kChunks + chunk) * 64; }
+  NC_DEVICE uint32_t warp_row(int chunk) const { return chunk_row(chunk) + warp % 4 * 16; }
+  NC_DEVICE uint32_t row(int chunk, int sum) const { return warp_row(chunk) + lane / 4 + sum / 2 % 2 * 8; }
+  NC_DEVICE uint32_t column(int sum) const { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; }
+};
+
+// A consumer's place in the ring. Each address is carried from step to step: one that could be worked out
+// from the stage's number would be, between one product's end and the next one's start.
+template <class C>
+class Consumer {
+ public:
+  NC_DEVICE Consumer(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
+      : tokens(storage.stages[0].tokens + (C::kNarrow ? 0 : seat.chunk_row(0) * kStep)),
+        channels(storage.stages[0].channels + (C::kNarrow ? seat.chunk_row(0) * kStep : 0)),
+        full_(storage.full[0].address()),
+        empty_(hw::address_in(C::kNarrow || !schedule.paired() ? schedule.rank : seat.lane % 2, storage.empty)),
+        releases_(seat.lane < (schedule.paired() ? 2 : 1)) {}
+
+  NC_DEVICE bool arrived() const { return hw::Barrier::test(full_, cursor_.parity); }
+  NC_DEVICE void wait() const { hw::Barrier::wait(full_, cursor_.parity); }
+
+  // Returns what `release` takes for the stage that it leaves.
+  NC_DEVICE uint32_t advance() {
+    const uint32_t left = empty_;
+    cursor_.advance();
+    const int stages = cursor_.stage == 0 ? 1 - C::kStages : 1;
+    tokens.move(stages * static_cast<int>(sizeof(typename C::Stage)));
+    channels.move(stages * static_cast<int>(sizeof(typename C::Stage)));
+    full_ += stages * sizeof(hw::Barrier);
+    empty_ += stages * sizeof(hw::Barrier);
+    return left;
+  }
+
+  // Both producers of a pair write to the stage, so both must hear.
+  NC_DEVICE void release(uint32_t stage) const {
+    if (releases_) hw::Barrier::arrive_in_cluster(stage);
+  }
+
+  hw::SharedRows tokens;
+  hw::SharedRows channels;
+
+ private:
+  uint32_t full_;
+  uint32_t empty_;
+  bool releases_;
+  Cursor<C::kStages> cursor_;
+};
+
+}  // namespace narrowcast::kernels::sm90
