@@ -24,15 +24,19 @@ add_library(narrowcast_core OBJECT
   src/api/elementwise.cpp
   src/api/geometry.cpp
   src/api/linear.cpp
+  src/api/operand.cpp
+  src/api/prepack.cpp
   src/api/quantize.cpp
   src/api/scheme.cpp
   src/api/tuning.cpp
   src/cpu_ref/elementwise.cpp
   src/cpu_ref/linear.cpp
+  src/cpu_ref/prepack.cpp
   src/cpu_ref/quantize.cpp
   src/cpu_ref/scales.cpp
   src/gpu/backend.cpp
   src/plan/elementwise.cpp
+  src/plan/hopper.cpp
   src/plan/linear.cpp
   src/plan/linear_cost.cpp
   src/plan/quantize.cpp

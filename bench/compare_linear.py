@@ -16,6 +16,8 @@ from narrowcast import _timing
 LAYERS = [(4096, 4096), (7168, 2048), (4096, 7168), (14336, 4096)]
 DECODE, PREFILL = [1, 32, 128], [1024, 4096, 32768]
 
+WEIGHT_ONLY = ("int4_group128", "nvfp4", "mxfp4", "int8_token", "fp8_token", "hif8_token")
+
 # The activations' scheme, or None for bf16, and the weights'.
 OPERATIONS: dict[str, tuple[str | None, str]] = {
     "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
@@ -25,12 +27,13 @@ OPERATIONS: dict[str, tuple[str | None, str]] = {
     "fp8_tensor_gelu": ("fp8_tensor", "fp8_tensor"),
     "fp8_tensor_silu": ("fp8_tensor", "fp8_tensor"),
     "gated": ("fp8_tensor", "fp8_tensor"),
+    **{f"weights_{name}": (None, name) for name in WEIGHT_ONLY},
 }
 
 
 def ours(operation: str, layer: Layer) -> Call:
     a_scheme, w_scheme = OPERATIONS[operation]
-    a, w = layer.activations(a_scheme), layer.weights(w_scheme)
+    a, w = layer.activations(a_scheme), layer.weights(w_scheme, prepacked=a_scheme is None)
     if operation == "gated":
         out = layer.outputs(torch.float8_e4m3fn)
         up = layer.weights(w_scheme, up=True)
@@ -42,6 +45,8 @@ def ours(operation: str, layer: Layer) -> Call:
 
 
 def yardstick(operation: str) -> str:
+    if operation.startswith("weights_"):
+        return "bf16"
     return "_scaled_mm and gate" if operation == "gated" else "_scaled_mm"
 
 
@@ -75,14 +80,14 @@ def summarise(results: list[dict[str, Any]]) -> None:
     groups |= {name: group for name, group in (("decode", DECODE), ("prefill", PREFILL)) if {*group} <= {*ms}}
     print("\nTime over the yardstick's, as a geometric mean over the layers\n")
     print(f"{'M':36}", *(f"{name:>7}" for name in groups))
-    for name in results[0]["us"]:
+    for name in dict.fromkeys(name for result in results for name in result["us"]):
         if name not in linear_peers.YARDSTICKS:
             base = yardstick(name.partition(" by ")[0])
-            means = (
-                statistics.geometric_mean(r["us"][name] / r["us"][base] for r in results if r["shape"][0] in group)
+            ratios = (
+                [r["us"][name] / r["us"][base] for r in results if r["shape"][0] in group and name in r["us"]]
                 for group in groups.values()
             )
-            print(f"{name:36}", *(f"{mean:7.3f}" for mean in means))
+            print(f"{name:36}", *(f"{statistics.geometric_mean(each):7.3f}" if each else " " * 7 for each in ratios))
 
 
 def layer_argument(text: str) -> tuple[int, int]:

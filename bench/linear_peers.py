@@ -25,8 +25,9 @@ class Layer:
     def activations(self, scheme: str | nc.Scheme | None) -> _timing.Rotation:
         return _timing.Rotation(self.x if scheme is None else nc.quantize(self.x, scheme))
 
-    def weights(self, scheme: str, *, up: bool = False) -> _timing.Rotation:
-        return _timing.Rotation(nc.quantize(self.up if up else self.w, scheme))
+    def weights(self, scheme: str, *, up: bool = False, prepacked: bool = False) -> _timing.Rotation:
+        w = nc.quantize(self.up if up else self.w, scheme)
+        return _timing.Rotation(nc.prepack(w) if prepacked else w)
 
     def outputs(self, dtype: torch.dtype, width: int = 1) -> _timing.Rotation:
         return _timing.Rotation(self.x.new_empty(self.shape[0], width * self.shape[1], dtype=dtype))
@@ -61,7 +62,13 @@ def _scaled_mm_and_gate(layer: Layer) -> Call:
     return lambda i: gate(product(i), layer.out_scale)
 
 
+def _bf16(layer: Layer) -> Call:
+    x, w, out = layer.activations(None), _timing.Rotation(layer.w), layer.outputs(torch.bfloat16)
+    return lambda i: torch.mm(x[i], w[i].T, out=out[i])
+
+
 YARDSTICKS: dict[str, Callable[[Layer], Call]] = {
+    "bf16": _bf16,
     "_scaled_mm": _scaled_mm,
     "_scaled_mm and gate": _scaled_mm_and_gate,
 }
@@ -80,8 +87,35 @@ def _deep_gemm(layer: Layer) -> Call:
     return call
 
 
+def _int4pack(layer: Layer) -> Call:
+    q = nc.quantize(layer.w, "int4_group128")
+    # It takes code + 8, with the first of two in the high nibble.
+    codes = torch._convert_weight_to_int4pack((q.data << 4 | q.data >> 4) ^ 0x88, 8)
+    terms = torch.stack([q.scale.T, torch.zeros_like(q.scale.T)], -1).bfloat16().contiguous()
+    x, w = layer.activations(None), _timing.Rotation((codes, terms))
+    return lambda i: torch._weight_int4pack_mm(x[i], w[i][0], 128, w[i][1])
+
+
+def _marlin(layer: Layer, kind: str, group: int) -> Call:
+    tools: Any = importlib.import_module("vllm.model_executor.layers.quantization.utils.marlin_utils")
+    packer: Any = importlib.import_module("vllm.model_executor.layers.quantization.utils.marlin_utils_test")
+    codes = getattr(importlib.import_module("vllm.scalar_type").scalar_types, kind)
+    _, n, k = layer.shape
+    _, packed, scales, order, ranks, _ = packer.marlin_quantize(layer.w.T.contiguous(), codes, group, False)
+    rest = tools.marlin_make_empty_g_idx(packed.device), order, ranks, tools.marlin_make_workspace_new(packed.device)
+    x, w = layer.activations(None), _timing.Rotation((packed, scales))
+    return lambda i: tools.apply_gptq_marlin_linear(x[i], *w[i], *rest, codes, n, k, True)
+
+
 def installed(operation: str, layer: Layer) -> dict[str, Call]:
-    peers = [("fp8_block128", "DeepGEMM", "deep_gemm", _deep_gemm)]
+    peers: list[tuple[str, str, str, Callable[[Layer], Call]]] = [
+        ("fp8_block128", "DeepGEMM", "deep_gemm", _deep_gemm),
+        ("weights_int4_group128", "Marlin", "vllm", lambda layer: _marlin(layer, "uint4b8", 128)),
+        ("weights_int8_token", "Marlin", "vllm", lambda layer: _marlin(layer, "uint8b128", -1)),
+    ]
+    # Its time grows with M: at 1024 rows, one call takes milliseconds.
+    if layer.shape[0] <= 128:
+        peers.append(("weights_int4_group128", "int4pack", "torch", _int4pack))
     return {
         f"{operation} by {name}": make(layer)
         for of, name, module, make in peers

@@ -19,6 +19,11 @@ constexpr double kChainOperations = 4e12;
 
 size_t copies_on(Device device, int64_t bytes) { return device.is_gpu() ? Rotation::copies_for(bytes) : 1; }
 
+bool prepacks(Device device, const Product& product) {
+  DeviceFacts facts;
+  return !product.a && device.is_gpu() && gpu_facts(device.index, facts).ok() && prepack_helps(facts, product.w);
+}
+
 Buffer normal_buffer(Device device, DType dtype, int64_t first, int64_t count) {
   Buffer buffer(device, count * size_of(dtype));
   fill_with_normal_values(buffer, dtype, first);
@@ -28,7 +33,7 @@ Buffer normal_buffer(Device device, DType dtype, int64_t first, int64_t count) {
 }  // namespace
 
 ProductWorkload::Operand::Operand(Device device, const std::optional<Scheme>& scheme, DType dtype,
-                                  int64_t first_row, int64_t rows, int64_t columns, size_t copies) {
+                                  int64_t first_row, int64_t rows, int64_t columns, size_t copies, bool prepacked) {
   const Dims shape{rows, columns};
   require(validate(shape, scheme.value_or(Scheme{})));
   layout_ = scheme ? quantized_layout(shape, *scheme) : QuantizedLayout{.data = {dtype, shape, {columns, 1}}};
@@ -49,6 +54,14 @@ ProductWorkload::Operand::Operand(Device device, const std::optional<Scheme>& sc
     codes_.buffer.write(values.read());
   }
   codes_.repeat_first();
+  if (!prepacked) return;
+  packed_ = PrepackedView{layout_.scheme, shape};
+  const size_t bytes = prepacked_size(*packed_);
+  Rotation memory(device, bytes, copies);
+  packed_->memory = {static_cast<std::byte*>(memory.at(0)), bytes};
+  require(prepack({.device = device}, view(0), *packed_));
+  memory.repeat_first();
+  codes_ = std::move(memory);
 }
 
 QuantizedView ProductWorkload::Operand::view(size_t call) const {
@@ -56,6 +69,10 @@ QuantizedView ProductWorkload::Operand::view(size_t call) const {
 }
 
 Factor ProductWorkload::Operand::at(size_t call) const {
+  if (std::optional<PrepackedView> copy = packed_) {
+    copy->memory = {static_cast<std::byte*>(codes_.at(call)), copy->memory.size()};
+    return *copy;
+  }
   return layout_.scale.dtype == DType::none ? Factor(layout_.data.view(codes_.at(call))) : Factor(view(call));
 }
 
@@ -69,7 +86,7 @@ ProductWorkload::ProductWorkload(Device device, Product product, ProductShape sh
       shape_(shape),
       a_(device, product_.a, product_.dtype, first_m, shape.m, shape.k, copies_on(device, shape.m * shape.k)),
       w_(device, product_.w, product_.dtype, first_n + 77777, shape.n, shape.k,
-         copies_on(device, shape.n * shape.k * formats::code_bits(product_.w.format) / 8 + 1)),
+         copies_on(device, shape.n * shape.k * formats::code_bits(product_.w.format) / 8 + 1), prepacks(device, product_)),
       out_(device, shape.m * shape.n * size_of(product_.out_dtype()), copies_on(device, shape.m * shape.n * 2)),
       bias_(normal_buffer(device, DType::bf16, first_n, shape.n)) {
   if (device.is_gpu()) stream_ = support::gpu::make_stream();
@@ -102,7 +119,9 @@ std::vector<LinearPlan> ProductWorkload::plans(Device device, const Product& pro
     if (!scheme) return TensorView::contiguous(address(1), product.dtype, {rows, shape.k});
     return quantized_layout({rows, shape.k}, *scheme).view({address(1), address(2), address(3), address(4)});
   };
-  const Factor w = factor(product.w, shape.n);
+  PrepackedView packed{product.w, {shape.n, shape.k}};
+  packed.memory = {static_cast<std::byte*>(address(1)), prepacked_size(packed)};
+  const Factor w = prepacks(device, product) ? packed : factor(product.w, shape.n);
   LinearSurvey survey;
   require(survey_linear({.device = device}, factor(product.a, shape.m), w, product.gated ? &w : nullptr,
                         TensorView::contiguous(address(5), product.out_dtype(), {shape.m, shape.n}),

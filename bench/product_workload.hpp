@@ -31,7 +31,7 @@ class ProductWorkload {
   class Operand {
    public:
     Operand(Device device, const std::optional<Scheme>& scheme, DType dtype, int64_t first_row, int64_t rows,
-            int64_t columns, size_t copies);
+            int64_t columns, size_t copies, bool prepacked = false);
     Factor at(size_t call) const;
     size_t bytes() const { return layout_.data.bytes() + layout_.scale.bytes(); }
 
@@ -39,6 +39,7 @@ class ProductWorkload {
     QuantizedView view(size_t call) const;
 
     QuantizedLayout layout_;
+    std::optional<PrepackedView> packed_;  // then in `codes_`
     Rotation codes_;
     Rotation scales_;
     support::Buffer global_scale_;

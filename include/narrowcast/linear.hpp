@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "narrowcast/context.hpp"
+#include "narrowcast/prepack.hpp"
 #include "narrowcast/quantized.hpp"
 #include "narrowcast/status.hpp"
 #include "narrowcast/tensor.hpp"
@@ -20,13 +21,16 @@ enum class Activation : uint8_t { identity, relu, gelu, gelu_tanh, silu };
 
 std::string_view name(Activation activation);
 
-// One side of a product: a quantized tensor, FP8 or int8 codes with no scale, or 16-bit activations.
+// One side of a product: a quantized tensor, FP8 or int8 codes with no scale, 16-bit activations, or a
+// prepacked weight.
 struct Factor {
   Factor(const QuantizedView& quantized) : view(quantized) {}
   Factor(const TensorView& tensor);
+  Factor(const PrepackedView& w);
 
   QuantizedView view;
   bool plain = false;  // only `view.data` is present
+  bool prepacked = false;  // `view.data` is all its bytes
 };
 
 struct LinearOptions {

@@ -4,6 +4,7 @@
 #include "narrowcast/context.hpp"
 #include "narrowcast/linear.hpp"
 #include "narrowcast/operations.hpp"
+#include "narrowcast/prepack.hpp"
 #include "narrowcast/quantized.hpp"
 #include "narrowcast/scheme.hpp"
 #include "narrowcast/status.hpp"

@@ -3,16 +3,22 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "api/geometry.hpp"
 #include "narrowcast/narrowcast.hpp"
+#include "python/csrc/prepacked.hpp"
 #include "python/csrc/quantized_arguments.hpp"
 #include "python/csrc/tuning.hpp"
 
 namespace narrowcast::python {
 namespace {
 
-// As NC_QUANTIZED_SCHEMA, but a bare tensor has no scale, and an absent factor no data.
+// From here on a product's time hides the cost of prepacking its weight.
+constexpr int64_t kRowsToPrepackFor = 129;
+
+// As NC_QUANTIZED_SCHEMA, but a bare tensor has no scale, and an absent factor no data. A prepacked weight
+// has its bytes for data, and its outline for a scale.
 #define NC_FACTOR_SCHEMA(name)                                                                         \
   "Tensor? " name ", Tensor? " name "_scale, int " name "_scheme, bool " name "_odd, Tensor? " name    \
   "_zero_point, Tensor? " name "_global_scale, Tensor? " name "_offset, "
@@ -33,6 +39,7 @@ struct FactorArguments {
 
   Factor factor(Call& call, const api::PartNames& names, bool may_be_transposed) const {
     TensorView codes = call.view(names.data, tensor());
+    if (scale && codes.shape.rank() == 1 && scale->dim() > 2) return prepacked_view(call, tensor(), *scale, scheme);
     if (!may_be_transposed || formats::is_packed(scheme_of(scheme).format) || !api::is_transposed(codes))
       codes = call.rows(names.data, tensor());
     if (!scale) return codes;
@@ -85,6 +92,7 @@ class Product {
         options_(options.options(call_)),
         out_dtype_(static_cast<DType>(options.epilogue & 0xF)) {
     if (up.data) up_ = up.factor(call_, api::kUpNames, size_of(a_.view.data.dtype) > 1);
+    if (size_of(a_.view.data.dtype) == 2) prepare_weight_only(a.tensor());
   }
 
   Tensor allocate_and_run() {
@@ -114,7 +122,32 @@ class Product {
   }
 
  private:
+  // Prepacks plain weights for the time of the call where that pays, and aligns the rows for those kernels.
+  void prepare_weight_only(const Tensor& a) {
+    const Dims shape = linear_shape(a_, w_);
+    if (api::element_count(shape) == 0 || w_.view.shape.back() == 0) return;
+    const int64_t rows = api::element_count(a_.view.shape) / a_.view.shape.back();
+    const bool many_rows = (w_.view.shape.rank() > 2 ? shape[shape.rank() - 2] : rows) >= kRowsToPrepackFor;
+    if (many_rows && can_prepack(w_) && (!up_ || (can_prepack(*up_) && up_->view.shape == w_.view.shape && up_->view.scheme == w_.view.scheme))) {
+      for (Factor* w : {&w_, up_ ? &*up_ : nullptr}) {
+        PrepackedView view;
+        if (w == nullptr) continue;
+        copies_.push_back(prepacked_copy(call_, w->view, view));
+        *w = view;
+      }
+    }
+    if (w_.prepacked) a_ = call_.aligned_rows(a, a_.view.data);
+  }
+
+  bool can_prepack(const Factor& w) {
+    if (w.plain || w.prepacked || api::is_transposed(w.view.data) || !call_.context().device.is_gpu()) return false;
+    DeviceFacts facts;
+    raise_on_error(gpu_facts(call_.context().device.index, facts));
+    return prepack_helps(facts, w.view.scheme, w.view.offset.dtype);
+  }
+
   Call call_;
+  std::vector<Tensor> copies_;
   Factor a_;
   Factor w_;
   std::optional<Factor> up_;
@@ -152,7 +185,28 @@ Tensor linear_plain(Maybe a, Maybe a_scale, int64_t a_scheme, Maybe w, Maybe w_s
       .allocate_and_run();
 }
 
+Tensor prepack_operator(const Tensor& data, const Tensor& scale, int64_t scheme, bool odd, Maybe zero_point, Maybe global_scale, Maybe offset) {
+  Call call(data);
+  PrepackedView view;
+  return prepacked_copy(call, QuantizedArguments{data, scale, scheme, odd, zero_point, global_scale, offset}.view(call), view);
+}
+
+// Returns the codes and the scale, and then any zero point, global scale and offset.
+std::vector<Tensor> unpack_operator(const Tensor& bytes, const Tensor& outline, int64_t scheme) {
+  Call call(bytes);
+  const PrepackedView w = prepacked_view(call, bytes, outline, scheme);
+  const QuantizedLayout layout = checked_layout(w.shape, w.scheme);
+  std::vector<Tensor> parts;
+  const QuantizedView out{w.scheme, w.shape, call.allocate(layout.data, parts), call.allocate(layout.scale, parts),
+                          call.allocate(layout.zero_point, parts), call.allocate(layout.global_scale, parts),
+                          call.allocate({w.offset_dtype, layout.scale.shape, layout.scale.strides}, parts)};
+  call.finish(unpack(call.context(), w, out));
+  return parts;
+}
+
 void register_kernels(torch::stable::detail::StableLibrary& library) {
+  library.impl("prepack", TORCH_BOX(&prepack_operator));
+  library.impl("unpack", TORCH_BOX(&unpack_operator));
   library.impl("linear", TORCH_BOX(&Linear::allocating));
   library.impl("linear_plain", TORCH_BOX(&linear_plain));
   library.impl("linear_out", TORCH_BOX(&Linear::mutating));
@@ -162,6 +216,8 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
+  library.def("prepack(" NC_QUANTIZED_SCHEMA ") -> Tensor");
+  library.def("unpack(Tensor bytes, Tensor outline, int scheme) -> Tensor[]");
   library.def("linear(" NC_PRODUCT_SCHEMA ") -> Tensor");
   library.def(
       "linear_plain(Tensor? a, Tensor? a_scale, int a_scheme, Tensor? w, Tensor? w_scale, int w_scheme, "

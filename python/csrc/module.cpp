@@ -50,6 +50,16 @@ PYBIND11_MODULE(_native, module) {
     python::InstalledTable::set(table);
   });
 
+  module.def("prepack_helps", [](int index, int64_t scheme, bool has_offset) {
+    DeviceFacts facts;
+    raise_on_error(gpu_facts(index, facts));
+    return prepack_helps(facts, python::scheme_of(scheme), has_offset ? DType::fp32 : DType::none);
+  });
+
+  module.def("prepacked_size", [](const std::vector<int64_t>& sizes, int64_t scheme, int offset_dtype) {
+    return prepacked_size({python::scheme_of(scheme), Dims(sizes), static_cast<DType>(offset_dtype)});
+  });
+
   module.def("native_fp8", [](int index) {
     DeviceFacts facts;
     raise_on_error(gpu_facts(index, facts));

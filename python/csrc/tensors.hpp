@@ -31,6 +31,9 @@ class Call {
   // The same for an output; `finish` copies it back.
   TensorView output_rows(std::string_view name, const Tensor& tensor);
 
+  // Given the tensor's `rows`: those, or a copy's that all start at multiples of 16 bytes.
+  TensorView aligned_rows(const Tensor& tensor, const TensorView& rows);
+
   // A view with these strides, of a copy if need be. Any other mismatch is the library's to report.
   TensorView laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout);
 

@@ -3,6 +3,7 @@
 from narrowcast._api import amax, cast, dequantize, native_fp8, quantize
 from narrowcast._library import native as _native
 from narrowcast._linear import gated_linear, linear
+from narrowcast._prepack import Prepacked, prepack
 from narrowcast._quantized import Quantized
 from narrowcast._scheme import PRESETS, Scheme, scheme
 from narrowcast._table import TuningWarning, load_tuning
@@ -12,6 +13,7 @@ __version__: str = _native.version
 
 __all__ = [
     "PRESETS",
+    "Prepacked",
     "Quantized",
     "Scheme",
     "Tuned",
@@ -23,6 +25,7 @@ __all__ = [
     "linear",
     "load_tuning",
     "native_fp8",
+    "prepack",
     "quantize",
     "scheme",
     "tune",

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -9,6 +10,7 @@ from narrowcast import _ops, _table
 from narrowcast._api import cast, dequantize, for_mutating_call
 from narrowcast._checks import check_fits, check_values, describe, mark_written
 from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, OUT_DTYPES
+from narrowcast._prepack import Prepacked
 from narrowcast._quantized import Quantized
 
 # In the order of the C++ enumeration.
@@ -16,12 +18,13 @@ Activation = Literal["identity", "relu", "gelu", "gelu_tanh", "silu"]
 _ACTIVATIONS = {None: 0, **{name: index for index, name in enumerate(get_args(Activation))}}
 
 Factor = Tensor | Quantized
+Weight = Tensor | Quantized | Prepacked
 _ABSENT = (None, None, 0, False, None, None, None)
 
 
 def linear(
     a: Factor,
-    w: Factor,
+    w: Weight,
     bias: Tensor | None = None,
     *,
     activation: Activation | None = None,
@@ -36,7 +39,7 @@ def linear(
 
     Args:
         a: [..., M, K]: a Quantized, bare FP8 or int8 codes, or float16 or bfloat16 values.
-        w: [..., N, K]: a Quantized, or bare codes. Batch dimensions match, or one operand has none.
+        w: [..., N, K]: a Quantized, a Prepacked or bare codes. Batch dimensions match, or one has none.
         bias: [N] floats.
         scale: goes to the kernel by value.
         out_dtype: a float type, FP8 or int8. The default is that of `out`, or else of a's values.
@@ -45,6 +48,7 @@ def linear(
             Each is a number, or a tensor of one float or N.
     """
     epilogue = _epilogue(a, activation, out_dtype, out, fast_accum)
+    w = _weight_for(a, w)
     left, right = _factor("a", a), _factor("w", w)
     if bias is not None:
         check_values("bias", bias)
@@ -59,8 +63,8 @@ def linear(
 
 def gated_linear(
     a: Factor,
-    w_gate: Factor,
-    w_up: Factor,
+    w_gate: Weight,
+    w_up: Weight,
     bias_gate: Tensor | None = None,
     bias_up: Tensor | None = None,
     *,
@@ -78,6 +82,7 @@ def gated_linear(
     The weights have one shape and one scheme. All else is as in `linear`.
     """
     epilogue = _epilogue(a, activation, out_dtype, out, fast_accum)
+    w_gate, w_up = _weight_for(a, w_gate), _weight_for(a, w_up)
     parts = (*_factor("a", a), *_factor("w_gate", w_gate), *_factor("w_up", w_up))
     for name, bias in (("bias_gate", bias_gate), ("bias_up", bias_up)):
         if bias is not None:
@@ -86,7 +91,7 @@ def gated_linear(
     return _run((a, w_gate, w_up), parts, options, out)
 
 
-def survey(a: Factor, weights: list[Quantized], out: Tensor, fast_accum: bool) -> tuple[str, str, list[str]]:
+def survey(a: Factor, weights: Sequence[Weight], out: Tensor, fast_accum: bool) -> tuple[str, str, list[str]]:
     """The device's name, the table's word for these types, and the legal plans with the cost model's first."""
     parts = (*_factor("a", a), *(part for w in weights for part in _factor("w", w)), *_ABSENT)[:21]
     options = _options(_epilogue(a, None, None, out, fast_accum), None, None, 1.0, 1.0, None, None)
@@ -94,8 +99,15 @@ def survey(a: Factor, weights: list[Quantized], out: Tensor, fast_accum: bool) -
     return device, types, plans
 
 
+def _weight_for(a: Any, w: Weight) -> Weight:
+    """Only the weight-only kernels want a weight prepacked."""
+    if isinstance(w, Prepacked) and not (isinstance(a, Tensor) and a.dtype in FLOAT_DTYPES):
+        return w.unpack()
+    return w
+
+
 def _factor(name: str, value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Quantized):
+    if isinstance(value, Quantized) or (isinstance(value, Prepacked) and name != "a"):
         data, scale, *others = value._arguments()
         return data, for_mutating_call(scale), *others
     if isinstance(value, Tensor) and value.dtype in OUT_DTYPES:
@@ -152,11 +164,11 @@ def _options(
     return epilogue, bias, bias_up, out_scale, out_offset, *scales, divisor, addend
 
 
-def _run(factors: tuple[Factor, ...], parts: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
+def _run(factors: tuple[Weight, ...], parts: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
     data = parts[0]
     if data.is_cpu:
         if out is None:
-            out = _ops.empty_product(data, parts[7], options[0])
+            out = _ops.empty_product(data, parts[7], parts[8], options[0])
         # The compiler cannot trace this check.
         if not torch.compiler.is_compiling():
             _ops.linear_survey(out, *parts, *options)
@@ -171,12 +183,14 @@ def _run(factors: tuple[Factor, ...], parts: tuple[Any, ...], options: tuple[Any
     return out
 
 
-def values_of(factor: Factor) -> Tensor:
-    return dequantize(factor) if isinstance(factor, Quantized) else factor.float()
+def values_of(factor: Weight) -> Tensor:
+    if isinstance(factor, Tensor):
+        return factor.float()
+    return dequantize(factor if isinstance(factor, Quantized) else factor.unpack())
 
 
 def _by_torch(
-    factors: tuple[Factor, ...],
+    factors: tuple[Weight, ...],
     dtype: torch.dtype,
     epilogue: int,
     bias: Tensor | None,
@@ -191,7 +205,7 @@ def _by_torch(
     """The scalar reference would be far too slow to run a model."""
     x = values_of(factors[0])
 
-    def biased(w: Factor, multiplier: float, added: Tensor | None) -> Tensor:
+    def biased(w: Weight, multiplier: float, added: Tensor | None) -> Tensor:
         sums = x @ values_of(w).mT * multiplier
         return sums if added is None else sums + added.flatten()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast import _layout
+from narrowcast._library import native
 from narrowcast._scheme import Scheme, scheme, scheme_from_code
 
 _library = torch.library.Library("narrowcast", "FRAGMENT")
@@ -76,17 +77,30 @@ def _fake_cast(x: Tensor, code: int, _: bool) -> Tensor:
     return _empty_codes(x.shape, scheme_from_code(code), x.device)
 
 
-def empty_product(a: Tensor, w: Tensor, epilogue: int) -> Tensor:
+def _fake_prepack(data: Tensor, _: Tensor, code: int, odd: bool, *rest: Tensor | None) -> Tensor:
+    offset_dtype = 0 if rest[-1] is None else _layout.OUT_DTYPES[rest[-1].dtype]
+    shape = [int(size) for size in value_shape(data, scheme_from_code(code), odd)]
+    return data.new_empty(native.prepacked_size(shape, code, offset_dtype), dtype=torch.uint8)
+
+
+def _fake_unpack(_: Tensor, outline: Tensor, code: int) -> list[Tensor]:
+    parts = empty_parts(outline.shape[:-1], scheme_from_code(code), outline.device)
+    return parts if outline.dtype == torch.uint8 else [*parts, torch.empty_like(parts[1], dtype=outline.dtype)]
+
+
+def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int) -> Tensor:
+    prepacked = w.dim() == 1 and w_scale is not None and w_scale.dim() > 2
+    shape = w_scale.shape[:-1] if w_scale is not None and prepacked else w.shape
     dtype = next(dtype for dtype, code in _layout.OUT_DTYPES.items() if code == epilogue % 16)
-    return a.new_empty(_layout.product_shape(a.shape, w.shape), dtype=dtype)
+    return a.new_empty(_layout.product_shape(a.shape, shape), dtype=dtype)
 
 
 def _fake_linear(*arguments: Any) -> Tensor:
-    return empty_product(arguments[0], arguments[7], arguments[21])
+    return empty_product(arguments[0], arguments[7], arguments[8], arguments[21])
 
 
 def _fake_linear_plain(a: Tensor, _: Any, __: int, w: Tensor, *rest: Any) -> Tensor:
-    return empty_product(a, w, rest[2])
+    return empty_product(a, w, rest[0], rest[2])
 
 
 def _operator(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,3 +145,5 @@ linear = _operator("linear", _fake_linear)
 linear_plain = _operator("linear_plain", _fake_linear_plain)
 linear_out = _operator("linear_out", _fake_mutation)
 linear_survey = _operator("linear_survey", lambda *_: "")
+prepack = _operator("prepack", _fake_prepack)
+unpack = _operator("unpack", _fake_unpack)

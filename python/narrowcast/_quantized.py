@@ -126,7 +126,7 @@ class Quantized:
             )
             for part in self._parts()[1:]
         ]
-        return _assembled([data, *others], self.scheme, self.dtype, self._odd)
+        return assembled([data, *others], self.scheme, self.dtype, self._odd)
 
     def with_layout(self, scale_layout: ScaleLayout) -> "Quantized":
         """The same values with the scales in another layout. The codes are shared, not copied."""
@@ -136,7 +136,7 @@ class Quantized:
         moved = _ops.with_layout(of._code, *self._arguments())
         zero_point = moved[1] if of.zero_point else None
         offset = None if self.offset is None else moved[1]
-        return _assembled(
+        return assembled(
             [self.data, moved[0], zero_point, self.global_scale, offset], of, self.dtype, self._odd
         )
 
@@ -264,12 +264,12 @@ def _flatten(q: Quantized) -> tuple[list[Any], Any]:
 def _unflatten(leaves: Iterable[Any], context: Any) -> Quantized:
     names, dtype, odd, *encoded = context
     present = dict(zip(names.split(), leaves, strict=True))
-    return _assembled(
+    return assembled(
         [present.get(name) for name in _PARTS], scheme_from_code(*encoded), _layout.FLOAT_DTYPES[dtype], odd
     )
 
 
-def _assembled(parts: Iterable[Any], scheme: Scheme, dtype: torch.dtype, odd: bool) -> Quantized:
+def assembled(parts: Iterable[Any], scheme: Scheme, dtype: torch.dtype, odd: bool) -> Quantized:
     q = object.__new__(Quantized)
     q.data, q.scale, q.zero_point, q.global_scale, q.offset = parts
     q.scheme, q.dtype, q._odd = scheme, dtype, odd

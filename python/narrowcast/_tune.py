@@ -14,6 +14,7 @@ from narrowcast import _linear, _table, _timing
 from narrowcast._api import quantize
 from narrowcast._layout import FLOAT_DTYPES
 from narrowcast._library import native
+from narrowcast._prepack import prepack
 from narrowcast._scheme import Scheme, as_scheme
 
 _NOISE = 0.02
@@ -87,7 +88,8 @@ class _Layer:
     ) -> None:
         self.n, self.k, self.activations, self.out_dtype, self.fast_accum = n, k, a, out, fast
         self._generator = torch.Generator("cuda").manual_seed(0)
-        weights = [quantize(self.normal(n) * k**-0.5, w) for _ in range(2 if gated else 1)]
+        plain = [quantize(self.normal(n) * k**-0.5, w) for _ in range(2 if gated else 1)]
+        weights: list[Any] = plain if isinstance(a, Scheme) else [prepack(weight) for weight in plain]
         self.weights = _timing.Rotation(weights)
         self.sample = self.sample_of(n)
         self.sampled = [_linear.values_of(weight)[self.sample].double() for weight in weights]

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <utility>
 
 #include "api/arguments.hpp"
 #include "api/geometry.hpp"
 #include "api/message.hpp"
+#include "api/operand.hpp"
 #include "cpu_ref/reference.hpp"
 #include "gpu/backend.hpp"
 #include "narrowcast/formats/linear_problem.hpp"
@@ -18,37 +18,21 @@ namespace narrowcast {
 namespace {
 
 using api::Access;
+using api::batch_count;
+using api::describe;
+using api::holds_values;
 using api::invalid;
+using api::is_shifted;
+using api::matrix_rows;
 using api::PartNames;
 using formats::LinearProblem;
-
-bool holds_values(const Factor& factor) {
-  return factor.plain && !formats::holds_codes(factor.view.data.dtype);
-}
-
-bool is_shifted(const Factor& factor) { return factor.view.scheme.zero_point || factor.view.offset.present(); }
-
-// Counts the matrices of a valid shape.
-int64_t batch_count(Dims shape) {
-  if (shape.rank() < 3) return 1;
-  shape.back() = shape[shape.rank() - 2] = 1;
-  return api::element_count(shape);
-}
-
-int64_t matrix_rows(const Dims& shape) { return shape.rank() > 1 ? shape[shape.rank() - 2] : 1; }
-
-std::string describe(const Factor& factor) {
-  const Scheme& scheme = factor.view.scheme;
-  if (factor.plain) return api::text(factor.view.shape, " ", factor.view.data.dtype);
-  return api::text(factor.view.shape, " ", scheme.format, " with ", scheme.scale_format, " scales in blocks of ",
-                   scheme.block, is_shifted(factor) ? " and a zero point or offset" : "");
-}
 
 // Null if the two can be multiplied.
 const char* misfit(const Factor& a, const Factor& w) {
   const Dims& x = a.view.shape;
   const Dims& y = w.view.shape;
   if (holds_values(w)) return "the weight must be quantized, or FP8 or int8 codes";
+  if (a.prepacked) return "only a weight can be prepacked";
   if (y.rank() < 2) return "the weight must be [..., N, K]";
   if (x.back() != y.back()) return "their last dimensions must be equal";
   if (y.rank() > 2 && x.rank() != 2 && !(x.rank() == y.rank() && std::equal(x.begin(), x.end() - 2, y.begin())))
@@ -96,7 +80,7 @@ class LinearCall {
     if (const char* why = misfit(a_, w_))
       return invalid("a is ", describe(a_), ", and ", w_name, " is ", describe(w_), "; ", why);
     if (w_up_ != nullptr && (w_up_->view.shape != w_.view.shape || w_up_->view.scheme != w_.view.scheme ||
-                             w_up_->plain != w_.plain || is_shifted(*w_up_) != is_shifted(w_))) {
+                             w_up_->plain != w_.plain || w_up_->prepacked != w_.prepacked || is_shifted(*w_up_) != is_shifted(w_))) {
       return invalid("w_gate is ", describe(w_), ", and w_up is ", describe(*w_up_),
                      "; they must have one shape and one scheme");
     }
@@ -149,38 +133,7 @@ class LinearCall {
   }
 
   formats::Operand operand(const PartNames& names, const Factor& factor, bool weight) {
-    const QuantizedView& q = factor.view;
-    const Block block = q.scheme.block;
-    const int64_t rows = matrix_rows(q.shape);
-    const bool batched = problem_.batches > 1 && q.shape.rank() > 2;
-    QuantizedLayout layout = quantized_layout(q.shape, q.scheme);
-    formats::Operand result{.format = q.scheme.format};
-    if (holds_values(factor)) layout.data.dtype = result.values = q.data.dtype;
-
-    const bool turned = weight && !formats::is_packed(result.format) && q.data.shape == q.shape && api::is_transposed(q.data);
-    if (turned) {
-      const TensorView stored = api::transposed(q.data);
-      const formats::Matrix columns =
-          arguments_.rows(names.data, stored, {layout.data.dtype, stored.shape}, Access::read);
-      result.data = {columns.data, 1};
-      result.column_bytes = columns.row_bytes;
-    } else {
-      result.data = arguments_.rows(names.data, q.data, layout.data, Access::read);
-    }
-    if (batched) result.batch_bytes = turned ? result.column_bytes * problem_.k : result.data.row_bytes * rows;
-    if (factor.plain) return result;
-
-    const auto shift = [](int size) { return size < 0 ? 31 : std::countr_zero(static_cast<unsigned>(size)); };
-    result.row_shift = shift(block.rows);
-    result.column_shift = shift(block.columns);
-    if (batched && block.rows > 0) result.batch_scale_rows = formats::ceil_div(rows, block.rows);
-    result.scale_grid = api::Geometry(q.shape, q.scheme).scale_grid;
-    const formats::Scales scales = arguments_.scales(names, q, layout, Access::read);
-    const formats::Array offset = arguments_.offset(names, q, layout, Access::read);
-    result.scale = scales.scale;
-    result.shift = offset ? offset : scales.zero_point;
-    result.global_scale = scales.global_scale;
-    return result;
+    return api::operand(arguments_, factor, {names, weight, problem_.batches > 1});
   }
 
   formats::Array bias(std::string_view name, const TensorView& view) {
@@ -211,6 +164,13 @@ std::string_view name(Activation activation) {
 
 Factor::Factor(const TensorView& tensor)
     : view{.scheme = {formats::format_of(tensor.dtype)}, .shape = tensor.shape, .data = tensor}, plain(true) {}
+
+Factor::Factor(const PrepackedView& w)
+    : view{.scheme = w.scheme,
+           .shape = w.shape,
+           .data = TensorView::contiguous(w.memory.data(), DType::uint8, {std::ssize(w.memory)}),
+           .offset = {.dtype = w.offset_dtype}},
+      prepacked(true) {}
 
 Dims linear_shape(const Factor& a, const Factor& w) {
   const Dims& x = a.view.shape;

@@ -20,6 +20,11 @@ constexpr uint32_t kDepth = 16;  // which divides every block's width
 using Square = std::array<std::array<double, kSide>, kSide>;
 
 double code_value(const Operand& operand, uint32_t batch, formats::Cell cell) {
+  if (operand.prepacked()) {
+    const formats::UnitOrder order{operand.format};
+    const uint32_t codes = order.gather(order.place_of(cell).pair, read<uint32_t>(operand.word_at(batch, cell)));
+    return formats::decode(operand.format, codes >> (cell.column % 2 * operand.bits()) & ((1 << operand.bits()) - 1));
+  }
   const std::byte* address = operand.at(batch, cell);
   if (!operand.quantized()) return formats::to_float(operand.values, read<uint16_t>(address));
   const uint32_t byte = read<uint8_t>(address);

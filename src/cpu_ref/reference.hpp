@@ -12,5 +12,6 @@ void run(const Context& context, const formats::DequantizeProblem& problem);
 void run(const Context& context, const formats::CopyScalesProblem& problem);
 void run(const Context& context, const formats::FnuzCodesProblem& problem);
 void run(const Context& context, const formats::LinearProblem& problem);
+void run(const Context& context, const formats::PrepackProblem& problem);
 
 }  // namespace narrowcast::cpu_ref

@@ -149,6 +149,12 @@ Status run(const Context& context, const formats::LinearProblem& problem,
   return launch_hopper(request_for(context, *facts), hopper);
 }
 
+Status run(const Context& context, const formats::PrepackProblem& problem) {
+  const DeviceFacts* facts = nullptr;
+  NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
+  return launch_all(context, *facts, plan::make_prepack(problem), [](size_t) { return prepack_kernel(); });
+}
+
 Status survey(const Context& context, const formats::LinearProblem& problem, LinearSurvey& survey) {
   const DeviceFacts* facts = nullptr;
   NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));

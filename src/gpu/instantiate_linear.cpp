@@ -5,6 +5,7 @@
 
 #include "gpu/runtime.hpp"
 #include "narrowcast/kernels/linear/portable.hpp"
+#include "narrowcast/kernels/linear/prepack.hpp"
 #include "narrowcast/plan/linear_instances.hpp"
 
 namespace narrowcast::gpu {
@@ -27,6 +28,10 @@ const void* handle_at(size_t instance, std::index_sequence<Index...> /*all*/) {
 
 const void* portable_kernel(size_t instance) {
   return handle_at(instance, std::make_index_sequence<plan::kPortableInstances.size()>());
+}
+
+const void* prepack_kernel() {
+  return device::kernel_handle<kernels::PrepackArgs, kernels::prepack_weight<kernels::kPortableThreads>>();
 }
 
 }  // namespace narrowcast::gpu

@@ -39,6 +39,7 @@ const void* kernel(size_t instance);
 
 // The same for plan::kPortableInstances.
 const void* portable_kernel(size_t instance);
+const void* prepack_kernel();
 
 // src/cuda/hopper.cpp or no_hopper.cpp defines these. The request gives the device, stream and launch mode.
 extern const bool kHasHopper;

@@ -42,6 +42,11 @@ class LinearMatch : public OnDevice {
     }
   }
 
+  Side activations(const Dims& shape, DType dtype = DType::none) {
+    if (dtype == DType::none) dtype = random.pick({DType::bf16, DType::fp16});
+    return {{{}, shape, small_integers(random, dtype, element_count(shape)).bytes}, dtype};
+  }
+
   void finish(Product& product, bool aligned) {
     const Dims& shape = product.w.q.shape;
     product.a.placement = placement(aligned, shape.back());
@@ -105,6 +110,7 @@ TEST_P(LinearMatch, AnyQuantizedOperands) {
     const auto [a_shape, w_shape] = shapes();
     Product product{side(a_shape), side(w_shape)};
     product.w.transposed = random.one_in(4);
+    product.w.prepacked = product.w.plain == DType::none && random.one_in(8);
     finish(product, random.one_in(2));
     expect_reference(product);
   }
@@ -117,13 +123,57 @@ TEST_P(LinearMatch, WeightOnly) {
     const Block block = random.pick({Block::tensor(), Block::token(), Block::group(16 << random.between(0, 4)),
                                      Block::group(16 << random.between(0, 4)), Block::tile()});
     const auto [a_shape, w_shape] = shapes();
-    const DType dtype = random.pick({DType::bf16, DType::fp16});
-    Product product{{{{}, a_shape, small_integers(random, dtype, element_count(a_shape)).bytes}, dtype},
-                    small_integers(random, any_scales({format, block}), w_shape)};
+    Product product{activations(a_shape), small_integers(random, any_scales({format, block}), w_shape)};
     maybe_add_offset(product.w);
     product.w.transposed = !formats::is_packed(format) && random.one_in(4);
+    product.w.prepacked = random.one_in(4);
     finish(product, !random.one_in(3));
     expect_reference(product);
+  }
+}
+
+// Weights that the Hopper kernels take.
+TEST_P(LinearMatch, UsualPrepackedWeights) {
+  for (int round = 0; round < (is_simulated(device()) ? 5 : 300) && !HasFailure(); ++round) {
+    Scheme scheme = random.pick({presets::int4_group128, presets::int4_group128, presets::int8_token, presets::int8_token,
+                                 presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token});
+    if (scheme != presets::nvfp4 && scheme != presets::hif8_token && !random.one_in(3)) {
+      scheme = any_scales({scheme.format, random.pick({Block::tensor(), Block::token(), Block::tile(), Block::group(32),
+                                                       Block::group(64), kGroup, Block::group(256)})});
+    }
+    const auto [a_shape, w_shape] = shapes();
+    Product product{activations(a_shape), small_integers(random, scheme, w_shape)};
+    if (formats::is_integer(scheme.format)) maybe_add_offset(product.w);
+    product.w.prepacked = true;
+    finish(product, true);
+    expect_reference(product);
+  }
+}
+
+TEST_P(LinearMatch, PrepackingMatchesTheReferenceAndCanBeUndone) {
+  for (int round = 0; round < rounds() && !HasFailure(); ++round) {
+    const Format format = random.pick({Format::e4m3, Format::int8, Format::int4, Format::e2m1, Format::hif8});
+    const Block block = random.pick({Block::tensor(), Block::token(), Block::tile(), Block::group(16 << random.between(0, 4))});
+    Scheme scheme = any_scales({format, block});
+    if (scheme.scale_layout != ScaleLayout::column_major) scheme.scale_layout = ScaleLayout::row_major;
+    Side w = small_integers(random, scheme, shapes().second);
+    for (uint8_t& byte : w.q.data) byte = random.between(0, 255);
+    maybe_add_offset(w);
+    std::vector<Bytes> packed_bytes;
+    for (const Device on : {Device::cpu(), device()}) {
+      const Stored plain(on, w.q, placement(false, 0), false);
+      const Stored unpacked(on, w.q, placement(false, 0), true);
+      PrepackedView packed{scheme, w.q.shape, w.q.offset.dtype};
+      const Buffer memory(on, prepacked_size(packed));
+      packed.memory = memory.span();
+      require(prepack({.device = on}, plain.view(), packed));
+      require(unpack({.device = on}, packed, unpacked.view()));
+      packed_bytes.push_back(memory.read());
+      const Result result = unpacked.read();
+      EXPECT_TRUE(result.data == w.q.data && result.scale == w.q.scale && result.zero_point == w.q.zero_point &&
+                  result.global_scale == w.q.global_scale && result.offset.bytes == w.q.offset.bytes) << Product{w, w};
+    }
+    EXPECT_TRUE(packed_bytes[0] == packed_bytes[1]) << Product{w, w};
   }
 }
 
@@ -131,9 +181,11 @@ TEST_P(LinearMatch, WeightOnly) {
 // kernel stands in for the reference.
 TEST_P(LinearMatch, ManyTiles) {
   if (is_simulated(device())) GTEST_SKIP() << "too slow to simulate";
-  for (const Scheme& a : {presets::fp8_token, presets::fp8_group128, presets::int8_token}) {
-    const Scheme w = a.block == kGroup ? presets::fp8_block128 : a;
-    Product product{small_integers(random, a, {2400, 1424}), small_integers(random, w, {2008, 1424})};
+  for (const Scheme& a : {presets::fp8_token, presets::fp8_group128, presets::int8_token, presets::int4_group128}) {
+    const bool weight_only = a == presets::int4_group128;
+    const Scheme w = a == presets::fp8_group128 ? presets::fp8_block128 : a;
+    Product product{weight_only ? activations({2400, 1424}) : small_integers(random, a, {2400, 1424}), small_integers(random, w, {2008, 1424})};
+    product.w.prepacked = weight_only;
     product.out_dtype = DType::bf16;
     const PlacedProduct placed(device(), product);
     const std::vector<float> expected = placed.run(LinearPlan{LinearPlan::Kernel::portable, 64, 128});
@@ -167,6 +219,13 @@ TEST_P(LinearMatch, EveryKernelIsReached) {
                       small_integers(random, {format, block}, {144, 128})};
       reach(product);
       product.options.fast_accum = true;
+      if (facts.hopper) reach(product);
+    }
+  }
+  for (const Scheme& scheme : {presets::int4_group128, presets::int8_token, presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
+    for (const DType dtype : {DType::bf16, DType::fp16}) {
+      Product product{activations({m, 128}, dtype), small_integers(random, scheme, {144, 128})};
+      product.w.prepacked = true;
       if (facts.hopper) reach(product);
     }
   }

@@ -18,20 +18,7 @@ using presets::int8_token;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-const CellValues kOnes = all(1);
-
-class LinearValues : public OnDevice {
- protected:
-  static void expect(const Product& product, const CellValues& expected, double tolerance = 0,
-                     double slack = 0) {
-    const Dims shape{product.a.q.shape[0], product.w.q.shape[0]};
-    expect_product(device(), product, floats_of(DType::fp32, Side::of(DType::fp32, shape, expected).q.data),
-                   tolerance, slack);
-  }
-
-  // The real size, except on the simulator.
-  static int64_t size(int64_t real, int64_t simulated) { return is_simulated(device()) ? simulated : real; }
-};
+class LinearValues : public KnownProducts {};
 
 TEST_P(LinearValues, GapsBetweenRowsAreNotRead) {
   Product product{Side::of(fp8_tensor, {4, 256}, kOnes), Side::of(fp8_tensor, {8, 256}, kOnes)};

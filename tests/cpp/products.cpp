@@ -50,7 +50,7 @@ std::string describe(const Side& side) {
   const Scheme& scheme = side.q.scheme;
   return api::text(side.q.shape, " ", side.plain, " ", scheme.format, scheme.block, " ", scheme.scale_format, " ",
                    scheme.scale_layout, scheme.zero_point ? " zero point" : "", " offset ", side.q.offset.dtype,
-                   side.transposed ? " transposed" : "", " at ", side.placement.offset, " gap ",
+                   side.transposed ? " transposed" : "", side.prepacked ? " prepacked" : "", " at ", side.placement.offset, " gap ",
                    side.placement.gap);
 }
 
@@ -95,6 +95,12 @@ Factor PlacedProduct::place(const Side& side) {
   if (side.plain != DType::none)
     return tensors_.emplace_back(device_, side.plain, shape, side.placement, &side.q.data).view();
   QuantizedView view = quantized_.emplace_back(device_, side.q, side.placement, false).view();
+  if (side.prepacked) {
+    PrepackedView packed{view.scheme, shape, view.offset.dtype};
+    packed.memory = prepacked_.emplace_back(device_, prepacked_size(packed)).span();
+    require(prepack({.device = device_}, view, packed));
+    return packed;
+  }
   if (!side.transposed) return view;
   const size_t columns = shape.back();
   const size_t rows = shape[shape.rank() - 2];
@@ -202,6 +208,7 @@ void add_random_epilogue(Random& random, Product& product) {
     Side up = w.plain == DType::none ? small_integers(random, w.q.scheme, shape)
                                      : Side::of(w.plain, shape, small(random, 8));
     up.q.offset = w.q.offset;
+    up.prepacked = w.prepacked;
     up.placement = {w.placement.offset, w.placement.gap + random.pick({0, 16})};
     product.w_up = up;
     product.bias_up = maybe_bias();

@@ -21,6 +21,7 @@ struct Side {
   Result q{};
   DType plain = DType::none;  // if set, `q.data` is a bare tensor of this type
   bool transposed = false;
+  bool prepacked = false;
   Placement placement{};
 
   static Side of(const Scheme& scheme, const Dims& shape, const CellValues& codes,
@@ -64,6 +65,7 @@ class PlacedProduct {
   const Product& product_;
   std::vector<Stored> quantized_;
   std::vector<Rows> tensors_;
+  std::vector<Buffer> prepacked_;
   std::vector<Factor> factors_;
   LinearOptions options_;
 };
@@ -85,5 +87,21 @@ void add_random_epilogue(Random& random, Product& product);
 
 // The simulator is too slow for real sizes.
 bool is_simulated(Device device);
+
+inline const CellValues kOnes = all(1);
+
+// For tests of products whose answers are known.
+class KnownProducts : public OnDevice {
+ protected:
+  static void expect(const Product& product, const CellValues& expected, double tolerance = 0,
+                     double slack = 0) {
+    const Dims shape{product.a.q.shape[0], product.w.q.shape[0]};
+    expect_product(device(), product, floats_of(DType::fp32, Side::of(DType::fp32, shape, expected).q.data),
+                   tolerance, slack);
+  }
+
+  // The real size, except on the simulator.
+  static int64_t size(int64_t real, int64_t simulated) { return is_simulated(device()) ? simulated : real; }
+};
 
 }  // namespace narrowcast::test

@@ -46,3 +46,11 @@ def assert_close_to_float64(actual, expected):
     """Within the output's rounding, and a thousandth of the largest value for the sums."""
     largest = expected.abs().max().item() if expected.numel() else 0
     torch.testing.assert_close(values(actual), expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-3 * largest)
+
+
+def assert_within_weight_only_bound(actual, x, w):
+    """As docs/numerics.md has it, for float64 operands."""
+    x, w = x.to(actual.device), w.to(actual.device)
+    expected, epsilon = x @ w.mT, torch.finfo(actual.dtype).eps
+    assert actual.shape == expected.shape
+    assert ((actual - expected).abs() <= epsilon * (x.abs() @ w.abs().mT + expected.abs() / 2)).all()

@@ -32,6 +32,11 @@ constexpr uint64_t weight_sum_bytes(uint64_t rows) { return (rows + 1) * sizeof(
 
 Launch<kernels::PortableArgs> make_portable(const formats::LinearProblem& problem, const Candidate& candidate);
 
+Launch<kernels::PrepackArgs> make_prepack(const formats::PrepackProblem& problem);
+
+// For a prepacked weight whose groups have this width, or -1. `shift` is none if it has no shifts.
+kernels::sm90::Decoding decoding_for(Format format, int group, DType scale, DType shift);
+
 // A [batches, rows, bytes] tensor, and the box that TMA moves. Absent if `data` is null.
 struct TensorMapSpec {
   const void* data = nullptr;

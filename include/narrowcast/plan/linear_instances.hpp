@@ -49,6 +49,33 @@ inline constexpr auto kHopperInstances = make_table<kernels::sm90::Instance>([](
   tiles(Format::int8, Scaling::fine, few);
   tiles(Format::e5m2, Scaling::whole, few);
   tiles(Format::e5m2, Scaling::fine, few);
+
+  using kernels::sm90::Decoding;
+  for (const Decoding decoding : {Decoding::int4, Decoding::int8, Decoding::e4m3, Decoding::e2m1, Decoding::nvfp4, Decoding::hif8}) {
+    const Format format = facts_of(decoding).format;
+    const bool nibbles = formats::is_packed(format);
+    for (const DType values : {DType::bf16, DType::fp16}) {
+      const auto tile = [&](int tokens, int channels, int slices, int stages) {
+        add({format, Scaling::none, tokens < 256, tokens, channels, stages, 0, decoding, values, slices});
+      };
+      tile(16, 64, 2, nibbles ? 5 : 3);
+      tile(32, 128, 1, nibbles ? 5 : 3);
+      tile(256, 128, 1, decoding == Decoding::hif8 ? 4 : 5);
+      if (values == DType::fp16) continue;
+      tile(128, 128, 1, decoding == Decoding::hif8 ? 3 : 4);
+      if (decoding > Decoding::int8) continue;
+      tile(16, 64, 4, nibbles ? 5 : 3);
+      tile(16, 64, 1, nibbles ? 7 : 7);
+      tile(16, 128, 1, nibbles ? 6 : 4);
+      tile(16, 128, 2, nibbles ? 6 : 4);
+      tile(32, 64, 2, nibbles ? 3 : 3);
+      tile(32, 64, 2, nibbles ? 7 : 6);
+      tile(32, 128, 2, nibbles ? 5 : 3);
+      tile(64, 128, 1, nibbles ? 7 : 6);
+      tile(64, 64, 2, 4);
+      tile(128, 64, 1, nibbles ? 5 : 5);
+    }
+  }
 });
 
 }  // namespace narrowcast::plan

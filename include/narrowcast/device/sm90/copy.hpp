@@ -41,6 +41,16 @@ NC_DEVICE void load_box(void* to, const void* map, Corner at, Barrier& barrier, 
       : "memory");
 }
 
+// Both addresses and the size are multiples of 16.
+NC_DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+NC_DEVICE void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& barrier, uint64_t policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(policy) : "memory");
+}
+
 // To the same place, and the same barrier, in both blocks of a cluster of two.
 NC_DEVICE void load_box_for_pair(void* to, const void* map, Corner at, Barrier& barrier) {
   asm volatile(

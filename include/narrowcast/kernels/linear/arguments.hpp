@@ -45,6 +45,11 @@ struct PortableInstance {
   int channels;  // under 128, the block's waves also split K
 };
 
+struct PrepackArgs {
+  Grid grid{};
+  formats::PrepackProblem problem{};
+};
+
 struct PortableArgs {
   Grid grid{};
   TileOrder order{};

@@ -14,11 +14,27 @@ namespace narrowcast::kernels {
 
 using Piece = device::Words<4>;
 
+// Padding makes every pair safe to read.
+NC_DEVICE Piece gather_piece(const formats::Operand& operand, uint32_t batch, formats::Cell cell, uint32_t elements) {
+  const formats::UnitOrder order{operand.format};
+  uint64_t low = 0;
+  uint64_t high = 0;
+  NC_NO_UNROLL
+  for (uint32_t i = 0; i < elements; i += 2, cell.column += 2) {
+    const uint64_t codes = order.gather(order.place_of(cell).pair, device::load<uint32_t>(operand.word_at(batch, cell)));
+    low |= i < 8 ? codes << i * operand.bits() : 0;
+    high |= i < 8 ? 0 : codes << i % 8 * 8;
+  }
+  const auto half = [](uint64_t bits, int shift) { return static_cast<uint32_t>(bits >> shift); };
+  return {{half(low, 0), half(low, 32), half(high, 0), half(high, 32)}};
+}
+
 // The raw bits of `count` elements, up to `Elements`; the rest are zero.
 template <uint32_t Elements>
 NC_DEVICE Piece load_piece(const formats::Operand& operand, uint32_t batch, formats::Cell cell,
                            uint32_t count) {
   if (count == 0) return {};
+  if (operand.prepacked()) return gather_piece(operand, batch, cell, Elements);
   const std::byte* address = operand.at(batch, cell);
   const uint32_t bytes = (count * operand.bits() + 7) / 8;
   if (!operand.transposed() && count == Elements && device::is_aligned(address, bytes)) {

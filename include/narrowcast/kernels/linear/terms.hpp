@@ -61,6 +61,7 @@ struct alignas(16) OutputScale {
 struct Deferred {
   bool scales = false;
   const float* weight_sums = nullptr;  // [batches, weights, N], where a's zero point is deferred
+  float factor = 1;
 };
 
 // All that a tile's epilogue reads besides its sums, kept in shared memory.
@@ -118,7 +119,7 @@ struct alignas(16) Terms {
     const uint64_t matrix = uint64_t{w.batch_bytes == 0 ? 0 : tile.batch} * problem.weights() + place.weight;
     const float* sums = deferred.weight_sums;
     weight_sum.store(index, sums == nullptr ? 0 : device::load<float>(sums + matrix * problem.n + row));
-    channel.store(index, {scale.get() * global_scale * w.multiplier, bias.get()});
+    channel.store(index, {scale.get() * global_scale * w.multiplier * deferred.factor, bias.get()});
     if (size_of(problem.out_dtype) != 1) return;
     output.store(index, {out_scale.get(), device::divide(1, out_scale.get()), out_offset.get()});
   }

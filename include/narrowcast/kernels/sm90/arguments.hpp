@@ -8,7 +8,7 @@
 
 namespace narrowcast::kernels::sm90 {
 
-inline constexpr uint32_t kStep = 128;  // of K, in each stage of the pipeline
+inline constexpr uint32_t kStep = 128;  // bytes of a row, in each box that TMA loads
 
 inline constexpr uint32_t kScaleSteps = 8;  // whose block scales are fetched together
 
@@ -27,6 +27,26 @@ enum class Scaling : uint8_t {
   fine,    // the same, with a scale for each channel
 };
 
+// How a weight-only kernel makes 16-bit values of prepacked codes.
+enum class Decoding : uint8_t { none, int4, int8, e4m3, e2m1, nvfp4, hif8 };
+
+struct DecodingFacts {
+  Format format;
+  uint32_t group;  // the narrowest that it takes; zero if it takes none
+  bool shifts;
+};
+
+NC_INLINE constexpr DecodingFacts facts_of(Decoding decoding) {
+  switch (decoding) {
+    case Decoding::int4: return {Format::int4, 32, true};
+    case Decoding::int8: return {Format::int8, 32, true};
+    case Decoding::e4m3: return {Format::e4m3, 32, false};
+    case Decoding::e2m1: return {Format::e2m1, 32, false};
+    case Decoding::nvfp4: return {Format::e2m1, 16, false};
+    default: return {Format::hif8, 0, false};
+  }
+}
+
 struct Instance {
   Format format;
   Scaling scaling;
@@ -35,6 +55,12 @@ struct Instance {
   int channels;
   int stages;
   int buffers = 0;  // of each warp, for patches on their way out
+  Decoding decoding = Decoding::none;  // these three are for weight-only kernels
+  DType values = DType::none;
+  int slices = 1;
+
+  // Of K, in each stage.
+  constexpr uint32_t depth() const { return decoding != Decoding::none && !narrow ? kStep / 2 : kStep * slices; }
 };
 
 struct alignas(64) TensorMap {
@@ -50,7 +76,8 @@ struct Args {
   TileOrder order{};  // of the clusters
   uint32_t cluster = 1;
   uint32_t clusters = 0;
-  uint32_t stage_bytes = 0;
+  uint32_t steps = 0;
+  uint32_t stage_bytes = 0;  // in a weight-only kernel, of one box of tokens
   uint32_t prefetch_steps = 0;
   const float* weight_sums = nullptr;
   formats::LinearProblem problem{};

@@ -20,8 +20,18 @@ struct Seat {
 
   NC_DEVICE uint32_t chunk_row(int chunk) const { return (warp / 4 * C::kChunks + chunk) * 64; }
   NC_DEVICE uint32_t warp_row(int chunk) const { return chunk_row(chunk) + warp % 4 * 16; }
-  NC_DEVICE uint32_t row(int chunk, int sum) const { return warp_row(chunk) + lane / 4 + sum / 2 % 2 * 8; }
   NC_DEVICE uint32_t column(int sum) const { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; }
+  NC_DEVICE uint32_t panel() const { return warp / 4 % (C::kChannels / 64); }
+  NC_DEVICE uint32_t slice() const { return warp / 4 / (C::kConsumers / hw::kWarpgroupThreads / C::kSlices); }
+
+  // Prepacking makes a thread's two rows neighbours.
+  NC_DEVICE uint32_t row(int chunk, int sum) const {
+    if constexpr (C::kWeightOnly) {
+      return panel() * 64 + warp % 4 * 16 + lane / 4 * 2 + sum / 2 % 2;
+    } else {
+      return warp_row(chunk) + lane / 4 + sum / 2 % 2 * 8;
+    }
+  }
 };
 
 // A consumer's place in the ring. Each address is carried from step to step: one that could be worked out
@@ -30,11 +40,19 @@ template <class C>
 class Consumer {
  public:
   NC_DEVICE Consumer(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
-      : tokens(storage.stages[0].tokens + (C::kNarrow ? 0 : seat.chunk_row(0) * kStep)),
-        channels(storage.stages[0].channels + (C::kNarrow ? seat.chunk_row(0) * kStep : 0)),
+      : tokens(&storage.stages[0].tokens),
+        channels(&storage.stages[0].tokens + 1),
         full_(storage.full[0].address()),
         empty_(hw::address_in(C::kNarrow || !schedule.paired() ? schedule.rank : seat.lane % 2, storage.empty)),
-        releases_(seat.lane < (schedule.paired() ? 2 : 1)) {}
+        releases_(seat.lane < (schedule.paired() ? 2 : 1)) {
+    if constexpr (C::kWeightOnly) {
+      tokens.move(seat.slice() * C::kSliceUnits * C::kTokens * kStep);
+    } else {
+      (C::kNarrow ? channels : tokens).move(seat.chunk_row(0) * kStep);
+    }
+  }
+
+  NC_DEVICE uint32_t stage() const { return cursor_.stage; }
 
   NC_DEVICE bool arrived() const { return hw::Barrier::test(full_, cursor_.parity); }
   NC_DEVICE void wait() const { hw::Barrier::wait(full_, cursor_.parity); }

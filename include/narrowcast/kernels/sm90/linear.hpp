@@ -2,17 +2,23 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "narrowcast/kernels/sm90/config.hpp"
+#include "narrowcast/kernels/sm90/direct_output.hpp"
 #include "narrowcast/kernels/sm90/main_loop.hpp"
 #include "narrowcast/kernels/sm90/narrow_output.hpp"
 #include "narrowcast/kernels/sm90/producers.hpp"
+#include "narrowcast/kernels/sm90/weight_only_config.hpp"
+#include "narrowcast/kernels/sm90/weight_only_loop.hpp"
+#include "narrowcast/kernels/sm90/weight_only_producers.hpp"
 #include "narrowcast/kernels/sm90/wide_output.hpp"
 
 namespace narrowcast::kernels::sm90 {
 
 template <class C>
 NC_DEVICE void consume(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat) {
-  MainLoop<C> loop(storage, schedule, seat);
+  std::conditional_t<C::kWeightOnly, WeightOnlyLoop<C>, MainLoop<C>> loop(storage, schedule, seat);
   Sums<C> sums;
   if constexpr (C::kNarrow) {
     // These threads would only be waiting for the first stage.
@@ -21,7 +27,7 @@ NC_DEVICE void consume(typename C::Storage& storage, const Schedule<C>& schedule
     loop.run(sums);
     write_narrow(storage, schedule, seat, sums);
   } else {
-    WideOutput<C> output(storage, schedule.args, seat);
+    std::conditional_t<C::kWeightOnly, DirectOutput<C>, WideOutput<C>> output(storage, schedule.args, seat);
     schedule.for_each_tile([&](const Tile& /*which comes with the terms*/) {
       loop.run(sums);
       output.write(sums);
@@ -35,13 +41,32 @@ NC_DEVICE void consume(typename C::Storage& storage, const Schedule<C>& schedule
 }
 
 template <class C>
+NC_DEVICE void produce(typename C::Storage& storage, const Schedule<C>& schedule, uint32_t warp) {
+  if (warp >= 2) {
+    if constexpr (!C::kNarrow) load_terms(storage, schedule);
+  } else if constexpr (C::kWeightOnly) {
+    if (warp == 0 && hw::elected()) load_panels(storage, schedule);
+    if (warp == 1 && hw::elected()) load_tokens(storage, schedule);
+  } else if (warp == 0) {
+    if (hw::elected()) load_operands(storage, schedule);
+  } else if constexpr (C::kScaled) {
+    ScaleLoader<C>(storage, schedule).run();
+  }
+}
+
+template <class C>
 NC_KERNEL_OF(C::kThreads, C::kNarrow ? C::kResident : 1)
 void hopper_linear(NC_IN_PLACE const Args args) {
   auto& storage = hw::dynamic_shared<typename C::Storage>();
   const Schedule<C> schedule{args};
   const uint32_t warp = hw::warp_index();
   constexpr uint32_t kFirstProducer = C::kConsumers / 32;
-  if (warp == kFirstProducer && hw::elected()) prefetch(schedule);
+  if constexpr (C::kWeightOnly) {
+    if (warp == kFirstProducer && hw::elected()) prefetch_panels(schedule);
+    C::Decode::fill_table(storage.table, C::kThreads);
+  } else {
+    if (warp == kFirstProducer && hw::elected()) prefetch(schedule);
+  }
   init_barriers(storage, schedule);
   hw::wait_for_previous_kernel();
 
@@ -50,13 +75,7 @@ void hopper_linear(NC_IN_PLACE const Args args) {
     consume(storage, schedule, Seat<C>{warp});
   } else {
     if constexpr (C::kTradesRegisters) hw::give_up_registers<40>();
-    if (warp == kFirstProducer) {
-      if (hw::elected()) load_operands(storage, schedule);
-    } else if (warp == kFirstProducer + 1) {
-      if constexpr (C::kScaled) ScaleLoader<C>(storage, schedule).run();
-    } else if constexpr (!C::kNarrow) {
-      load_terms(storage, schedule);
-    }
+    produce(storage, schedule, warp - kFirstProducer);
   }
 }
 

@@ -1,11 +1,11 @@
-// A Hopper matmul's shape, and the ring of stages between its producers and its consumers.
+// What the Hopper matmuls share: a block's schedule, and the ring of stages from its producers to its consumers.
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include "narrowcast/device/sm90/barrier.hpp"
+#include "narrowcast/device/sm90/copy.hpp"
 #include "narrowcast/kernels/linear/terms.hpp"
 #include "narrowcast/kernels/sm90/arguments.hpp"
 
@@ -13,68 +13,14 @@ namespace narrowcast::kernels::sm90 {
 
 namespace hw = device::sm90;
 
-template <Format F, Scaling S, bool Narrow, int Tokens, int Channels, int Stages, int Buffers>
-struct Config {
-  static constexpr Format kFormat = F;
-  static constexpr Scaling kScaling = S;
-  static constexpr bool kNarrow = Narrow;
-  static constexpr int kTokens = Tokens;
-  static constexpr int kChannels = Channels;
-  static constexpr int kStages = Stages;
-  static constexpr int kBuffers = Buffers;
+inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
 
-  // wgmma's rows come in 64s and its columns in 8s, so a narrow kernel makes the few tokens its columns.
-  static constexpr int kRows = Narrow ? Channels : Tokens;
-  static constexpr int kColumns = Narrow ? Tokens : Channels;
-  static constexpr int kWarpgroups = kRows == 64 ? 1 : 2;
-  static constexpr int kChunks = kRows / 64 / kWarpgroups;  // of 64 rows, for each warpgroup
-  static constexpr uint32_t kConsumers = kWarpgroups * hw::kWarpgroupThreads;
+// Two blocks on a multiprocessor let the next kernel's prefetch overlap this one.
+constexpr int resident_blocks(size_t shared_bytes) { return shared_bytes <= kMaxSharedBytes / 2 - 512 ? 2 : 1; }
 
-  static constexpr bool kScaled = S == Scaling::coarse || S == Scaling::fine;
-  static constexpr bool kShifted = F == Format::int8 && !kScaled;
-  static constexpr int kScaleGroups = kScaled && Tokens + Channels < 256 ? 3 : 2;
-
-  // log2 of a run of channels that no tile, and no half of a gated one, begins inside.
-  static constexpr int kCoarseShift = std::countr_zero<uint32_t>(Channels == 112 ? 16 : Channels / 2);
-
-  // After the consumers come a warp for the operands, one for their scales, and two for the epilogue's terms.
-  static constexpr uint32_t kThreads = kConsumers + (Narrow ? 32 + 32 * kScaled : hw::kWarpgroupThreads);
-
-  // Whether the consumers need more than an even share of the registers.
-  static constexpr bool kTradesRegisters = !Narrow && (kChunks > 1 || S == Scaling::fine);
-
-  struct alignas(1024) Stage {
-    std::byte tokens[Tokens * kStep];
-    std::byte channels[Channels * kStep];
-  };
-
-  // Between two steps' scales. Adding 4 spreads the banks, but TMA leaves no gaps.
-  static constexpr int kTokenPitch = Narrow ? Tokens + 4 : Tokens;
-  static constexpr int kChannelPitch = S == Scaling::fine ? Channels + 4 : Channels >> kCoarseShift;
-
-  struct alignas(128) ScaleGroup {
-    float tokens[kScaled ? kScaleSteps * kTokenPitch : 1];
-    float channels[kScaled ? kScaleSteps * kChannelPitch : 1];
-  };
-
-  struct Storage {
-    Stage stages[Stages];
-    std::byte patches[Narrow ? 1 : kConsumers / 32 * Buffers][Narrow ? 16 : kPatchRows * formats::smaller(128U, 4 * patch_columns(Channels))];
-    ScaleGroup scales[kScaleGroups];
-    Terms<Tokens, Channels> terms;
-    Tile tile;  // that the terms belong to
-    hw::Barrier full[Stages];
-    hw::Barrier empty[Stages];
-    hw::Barrier scales_full[kScaleGroups];
-    hw::Barrier scales_empty[kScaleGroups];
-    hw::Barrier terms_full;
-    hw::Barrier terms_empty;
-  };
-
-  // Two blocks on a multiprocessor let the next kernel's prefetch overlap this one.
-  static constexpr int kResident = sizeof(Storage) <= 113 * 1024 ? 2 : 1;
-  static_assert(sizeof(Storage) <= 227 * 1024);
-};
+NC_DEVICE hw::Corner corner_of(const formats::Operand& operand, uint32_t batch, uint32_t row, uint32_t box) {
+  return {box * kStep, row, operand.batch_bytes == 0 ? 0 : batch};
+}
 
 // A place in the ring.
 template <int Stages>
@@ -96,12 +42,24 @@ struct Schedule {
   const Args& args;
   uint32_t rank = hw::cluster_rank();
   uint32_t first_tile = device::block_index() / args.cluster;
-  uint32_t first_step = C::kNarrow ? all_steps() * rank / args.cluster : 0;
-  uint32_t end_step = C::kNarrow ? all_steps() * (rank + 1) / args.cluster : all_steps();
-
-  NC_DEVICE uint32_t all_steps() const { return (args.problem.k + kStep - 1) / kStep; }
+  uint32_t first_step = C::kNarrow ? args.steps * rank / args.cluster : 0;
+  uint32_t end_step = C::kNarrow ? args.steps * (rank + 1) / args.cluster : args.steps;
   NC_DEVICE bool paired() const { return !C::kNarrow && args.cluster == 2; }
-  NC_DEVICE Deferred deferred() const { return {!C::kScaled, args.weight_sums}; }
+  NC_DEVICE Deferred deferred() const {
+    if constexpr (C::kWeightOnly) {
+      return {!args.problem.blockwise(), nullptr, 1 << C::Decode::kLeftOver};
+    } else {
+      return {!C::kScaled, args.weight_sums};
+    }
+  }
+
+  // A pair's blocks each load half, for both.
+  NC_DEVICE void load_token_box(std::byte* to, const Tile& tile, uint32_t box, hw::Barrier& full) const {
+    const uint32_t half = paired() ? rank * (C::kTokens / 2) : 0;
+    const hw::Corner corner = corner_of(args.problem.a, tile.batch, tile.token + half, box);
+    if (paired()) return hw::load_box_for_pair(to + half * kStep, &args.a, corner, full);
+    hw::load_box(to, &args.a, corner, full, hw::cache_policy(false));
+  }
 
   NC_DEVICE Tile tile_at(uint32_t position) const {
     Tile tile = args.order.at(position);
@@ -126,11 +84,13 @@ template <class C>
 NC_DEVICE void init_barriers(typename C::Storage& storage, const Schedule<C>& schedule) {
   const uint32_t thread = device::thread_index();
   if (thread < C::kStages) {
-    storage.full[thread].init(1);
+    storage.full[thread].init(C::kLoaders);
     storage.empty[thread].init(C::kConsumers / 32 * (schedule.paired() ? 2 : 1));
-    if (C::kScaled && thread < C::kScaleGroups) {
-      storage.scales_full[thread].init(32);
-      storage.scales_empty[thread].init(C::kConsumers / 32);
+    if constexpr (C::kScaled) {
+      if (thread < C::kScaleGroups) {
+        storage.scales_full[thread].init(32);
+        storage.scales_empty[thread].init(C::kConsumers / 32);
+      }
     }
     if (!C::kNarrow && thread == 0) {
       storage.terms_full.init(64);

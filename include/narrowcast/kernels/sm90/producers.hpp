@@ -8,10 +8,6 @@
 
 namespace narrowcast::kernels::sm90 {
 
-NC_DEVICE hw::Corner corner_of(const formats::Operand& operand, uint32_t batch, uint32_t row, uint32_t step) {
-  return {step * kStep, row, operand.batch_bytes == 0 ? 0 : batch};
-}
-
 // One thread. While the kernel before this one drains, memory would otherwise be idle.
 template <class C>
 NC_DEVICE void prefetch(const Schedule<C>& schedule) {
@@ -37,9 +33,7 @@ template <class C>
 NC_DEVICE void load_operands(typename C::Storage& storage, const Schedule<C>& schedule) {
   const Args& args = schedule.args;
   const formats::LinearProblem& problem = args.problem;
-  const uint64_t keep = hw::cache_policy(false);
   const uint64_t weight_policy = hw::cache_policy(args.order.down == 1);  // each is read once
-  const uint32_t half = schedule.rank * (C::kTokens / 2);
   Cursor<C::kStages> cursor;
   schedule.for_each_tile([&](const Tile& tile) {
     NC_NO_UNROLL
@@ -54,12 +48,7 @@ NC_DEVICE void load_operands(typename C::Storage& storage, const Schedule<C>& sc
         hw::load_box(stage.channels + C::kChannels / 2 * kStep, &args.w[1],
                      corner_of(problem.w[1], tile.batch, tile.channel, step), full, weight_policy);
       }
-      if (schedule.paired()) {
-        hw::load_box_for_pair(stage.tokens + half * kStep, &args.a,
-                              corner_of(problem.a, tile.batch, tile.token + half, step), full);
-      } else {
-        hw::load_box(stage.tokens, &args.a, corner_of(problem.a, tile.batch, tile.token, step), full, keep);
-      }
+      schedule.load_token_box(stage.tokens, tile, step, full);
     }
   });
   // No sooner, or its prefetch would compete with these loads, and not fill the gap after them.

@@ -1,0 +1,48 @@
+// Checks one side of a product, and reduces it to what the back ends take.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "api/arguments.hpp"
+#include "narrowcast/formats/linear_problem.hpp"
+#include "narrowcast/linear.hpp"
+
+namespace narrowcast::api {
+
+bool holds_values(const Factor& factor);
+bool is_shifted(const Factor& factor);
+std::string describe(const Factor& factor);
+
+// These count in a valid shape.
+int64_t batch_count(Dims shape);
+int64_t matrix_rows(const Dims& shape);
+
+// The parts of a prepacked weight of a valid shape, in the order in which they lie.
+struct PrepackedParts {
+  formats::Panels panels;
+  uint64_t words;
+  uint64_t scales;
+  DType scale_dtype;
+  DType shift_dtype;
+  bool two_level;
+
+  PrepackedParts(const Dims& shape, const Scheme& scheme, DType offset_dtype);
+
+  size_t scales_at() const { return 4 * words; }
+  size_t shifts_at() const { return scales_at() + scales * size_of(scale_dtype); }
+  size_t global_scale_at() const { return shifts_at() + (shift_dtype == DType::none ? 0 : scales * size_of(shift_dtype)); }
+  size_t bytes() const { return global_scale_at() + (two_level ? sizeof(float) : 0); }
+};
+
+struct Role {
+  PartNames names;
+  bool weight = true;
+  bool batched = false;  // its matrices are told apart, where it has several
+  Access access = Access::read;
+};
+
+formats::Operand operand(Arguments& arguments, const Factor& factor, const Role& role);
+
+}  // namespace narrowcast::api

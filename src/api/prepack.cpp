@@ -1,0 +1,72 @@
+#include "narrowcast/prepack.hpp"
+
+#include "api/geometry.hpp"
+#include "api/message.hpp"
+#include "api/operand.hpp"
+#include "cpu_ref/reference.hpp"
+#include "gpu/backend.hpp"
+#include "narrowcast/formats/scalar.hpp"
+#include "narrowcast/plan/linear.hpp"
+
+namespace narrowcast {
+namespace {
+
+using api::Access;
+
+Status validate(const PrepackedView& view) {
+  NC_RETURN_IF_ERROR(narrowcast::validate(view.shape, view.scheme));
+  if (view.shape.rank() >= 2 && api::element_count(view.shape) > 0) return {};
+  return api::invalid("the weight has shape ", view.shape, "; a prepacked one must be [..., N, K], and not empty");
+}
+
+Status move(const Context& context, const QuantizedView& plain, const PrepackedView& packed, bool unpack) {
+  NC_RETURN_IF_ERROR(validate(packed));
+  NC_RETURN_IF_ERROR(narrowcast::validate(plain.shape, plain.scheme));
+  Scheme scheme = plain.scheme;
+  scheme.scale_layout = packed.scheme.scale_layout;
+  if (plain.shape != packed.shape || scheme != packed.scheme || plain.offset.dtype != packed.offset_dtype) {
+    return api::invalid("one weight is ", api::describe(plain), ", and the other is ", api::describe(packed),
+                        "; they must have one shape, one scheme and one type of offset");
+  }
+  if (unpack && formats::is_tiled(plain.scheme.scale_layout))
+    return api::invalid("out's scales are ", plain.scheme.scale_layout, "; unpack to another layout, and use with_layout");
+
+  api::Arguments arguments;
+  const api::Role from{api::kWeightNames, true, true, Access::read};
+  const api::Role to{api::kOutputNames, true, true, Access::write};
+  const api::PrepackedParts parts(packed.shape, packed.scheme, packed.offset_dtype);
+  const formats::PrepackProblem problem{.unpack = unpack,
+                                        .batches = static_cast<uint32_t>(api::batch_count(plain.shape)),
+                                        .n = static_cast<uint32_t>(api::matrix_rows(plain.shape)),
+                                        .k = static_cast<uint32_t>(plain.shape.back()),
+                                        .words = parts.words,
+                                        .scales = parts.scales,
+                                        .bytes = parts.bytes(),
+                                        .plain = api::operand(arguments, plain, unpack ? to : from),
+                                        .packed = api::operand(arguments, packed, unpack ? from : to)};
+  NC_RETURN_IF_ERROR(arguments.finish());
+  if (context.device.is_gpu()) return gpu::run(context, problem);
+  cpu_ref::run(context, problem);
+  return {};
+}
+
+}  // namespace
+
+size_t prepacked_size(const PrepackedView& view) {
+  return validate(view).ok() ? api::PrepackedParts(view.shape, view.scheme, view.offset_dtype).bytes() : 0;
+}
+
+bool prepack_helps(const DeviceFacts& facts, const Scheme& scheme, DType offset_dtype) {
+  const DType shift = scheme.zero_point ? DType::int32 : offset_dtype;
+  return facts.hopper && plan::decoding_for(scheme.format, scheme.block.columns, formats::scale_dtype(scheme.scale_format), shift) != kernels::sm90::Decoding::none;
+}
+
+Status prepack(const Context& context, const QuantizedView& w, const PrepackedView& out) {
+  return move(context, w, out, false);
+}
+
+Status unpack(const Context& context, const PrepackedView& w, const QuantizedView& out) {
+  return move(context, out, w, true);
+}
+
+}  // namespace narrowcast
