@@ -90,7 +90,8 @@ std::vector<Product> all_products() {
                                 {"linear_fp8_block128", fp8_group128, fp8_block128},
                                 {"linear_fp8_group128", fp8_group128, fp8_group128},
                                 {"gated_fp8_tensor", fp8_tensor, fp8_tensor, true}};
-  for (const auto& [preset, scheme] : all()) products.push_back({"weights_" + std::string(preset), {}, scheme});
+  for (const auto& [preset, scheme] : all())
+    products.push_back({"weights_" + std::string(preset), {}, scheme});
   return products;
 }
 

@@ -87,12 +87,17 @@ def summarise(results: list[dict[str, Any]]) -> None:
                 [r["us"][name] / r["us"][base] for r in results if r["shape"][0] in group and name in r["us"]]
                 for group in groups.values()
             )
-            print(f"{name:36}", *(f"{statistics.geometric_mean(each):7.3f}" if each else " " * 7 for each in ratios))
+            print(
+                f"{name:36}",
+                *(f"{statistics.geometric_mean(each):7.3f}" if each else " " * 7 for each in ratios),
+            )
 
 
 def layer_argument(text: str) -> tuple[int, int]:
     sizes = text.split("x")
-    if len(sizes) != 2 or not all(size.isdecimal() and int(size) > 0 and int(size) % 128 == 0 for size in sizes):
+    if len(sizes) != 2 or not all(
+        size.isdecimal() and int(size) > 0 and int(size) % 128 == 0 for size in sizes
+    ):
         raise argparse.ArgumentTypeError(f"{text!r} is not NxK in multiples of 128, such as 4096x7168")
     return int(sizes[0]), int(sizes[1])
 
@@ -102,7 +107,9 @@ def main() -> None:
     parser.add_argument("--ops", nargs="+", choices=OPERATIONS, default=list(OPERATIONS))
     parser.add_argument("--layers", nargs="+", type=layer_argument, default=LAYERS, metavar="NxK")
     parser.add_argument("--rows", nargs="+", type=int, default=DECODE + PREFILL, metavar="M")
-    parser.add_argument("--no-peers", action="store_true", help="time the yardsticks and nothing else beside us")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="time the yardsticks and nothing else beside us"
+    )
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
     if min(arguments.rows) < 1:

@@ -102,7 +102,12 @@ def _marlin(layer: Layer, kind: str, group: int) -> Call:
     codes = getattr(importlib.import_module("vllm.scalar_type").scalar_types, kind)
     _, n, k = layer.shape
     _, packed, scales, order, ranks, _ = packer.marlin_quantize(layer.w.T.contiguous(), codes, group, False)
-    rest = tools.marlin_make_empty_g_idx(packed.device), order, ranks, tools.marlin_make_workspace_new(packed.device)
+    rest = (
+        tools.marlin_make_empty_g_idx(packed.device),
+        order,
+        ranks,
+        tools.marlin_make_workspace_new(packed.device),
+    )
     x, w = layer.activations(None), _timing.Rotation((packed, scales))
     return lambda i: tools.apply_gptq_marlin_linear(x[i], *w[i], *rest, codes, n, k, True)
 

@@ -34,7 +34,8 @@ class Runner {
     benchmark::AddCustomContext("launch", launch);
 
     if (options_.product_shapes.empty())
-      options_.product_shapes = device_.is_gpu() ? standard_product_shapes() : std::vector{ProductShape{16, 256, 1024}};
+      options_.product_shapes =
+          device_.is_gpu() ? standard_product_shapes() : std::vector{ProductShape{16, 256, 1024}};
     if (!options_.shapes.empty()) return;
     options_.shapes = standard_shapes();
     if (!device_.is_gpu()) std::erase_if(options_.shapes, [](Shape shape) { return shape.rows > 1024; });
@@ -70,12 +71,14 @@ class Runner {
     std::vector<std::optional<LinearPlan>> plans(options_.plans.begin(), options_.plans.end());
     if (plans.empty()) {
       const std::vector<LinearPlan> legal = ProductWorkload::plans(device_, product, shape);
-      plans.assign(legal.begin(), legal.begin() + static_cast<ptrdiff_t>(std::min(legal.size(), options_.best_plans)));
+      plans.assign(legal.begin(),
+                   legal.begin() + static_cast<ptrdiff_t>(std::min(legal.size(), options_.best_plans)));
     }
     if (plans.empty()) plans.emplace_back();
     for (const std::optional<LinearPlan>& plan : plans) {
       add(plan ? key + "/" + name(*plan) : key, [=, this](benchmark::State& state) {
-        measure(state, kept(product_workload_, key, product, shape), plan, {.plain_launch = options_.plain_launch});
+        measure(state, kept(product_workload_, key, product, shape), plan,
+                {.plain_launch = options_.plain_launch});
       });
     }
   }
@@ -119,8 +122,8 @@ class Runner {
     state.counters["ratio"] = time / floor;
   }
 
-  static void measure(benchmark::State& state, ProductWorkload& workload, const std::optional<LinearPlan>& plan,
-                      const plan::Choices& choices) {
+  static void measure(benchmark::State& state, ProductWorkload& workload,
+                      const std::optional<LinearPlan>& plan, const plan::Choices& choices) {
     workload.check(plan, choices);
     const double time = workload.time(plan, choices);
     while (state.KeepRunning()) state.SetIterationTime(time * 1e-6);

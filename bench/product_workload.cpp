@@ -21,7 +21,8 @@ size_t copies_on(Device device, int64_t bytes) { return device.is_gpu() ? Rotati
 
 bool prepacks(Device device, const Product& product) {
   DeviceFacts facts;
-  return !product.a && device.is_gpu() && gpu_facts(device.index, facts).ok() && prepack_helps(facts, product.w);
+  return !product.a && device.is_gpu() && gpu_facts(device.index, facts).ok() &&
+         prepack_helps(facts, product.w);
 }
 
 Buffer normal_buffer(Device device, DType dtype, int64_t first, int64_t count) {
@@ -33,7 +34,8 @@ Buffer normal_buffer(Device device, DType dtype, int64_t first, int64_t count) {
 }  // namespace
 
 ProductWorkload::Operand::Operand(Device device, const std::optional<Scheme>& scheme, DType dtype,
-                                  int64_t first_row, int64_t rows, int64_t columns, size_t copies, bool prepacked) {
+                                  int64_t first_row, int64_t rows, int64_t columns, size_t copies,
+                                  bool prepacked) {
   const Dims shape{rows, columns};
   require(validate(shape, scheme.value_or(Scheme{})));
   layout_ = scheme ? quantized_layout(shape, *scheme) : QuantizedLayout{.data = {dtype, shape, {columns, 1}}};
@@ -48,7 +50,8 @@ ProductWorkload::Operand::Operand(Device device, const std::optional<Scheme>& sc
     QuantizeOptions options;
     if (scheme->block == Block::tensor() || scheme->two_level())
       options.amax = TensorView::contiguous(given.data(), DType::fp32, {1});
-    require(quantize({.device = device}, TensorView::contiguous(values.data(), dtype, shape), view(0), options));
+    require(
+        quantize({.device = device}, TensorView::contiguous(values.data(), dtype, shape), view(0), options));
     scales_.repeat_first();
   } else {
     codes_.buffer.write(values.read());
@@ -65,7 +68,8 @@ ProductWorkload::Operand::Operand(Device device, const std::optional<Scheme>& sc
 }
 
 QuantizedView ProductWorkload::Operand::view(size_t call) const {
-  return layout_.view({.data = codes_.at(call), .scale = scales_.at(call), .global_scale = global_scale_.data()});
+  return layout_.view(
+      {.data = codes_.at(call), .scale = scales_.at(call), .global_scale = global_scale_.data()});
 }
 
 Factor ProductWorkload::Operand::at(size_t call) const {
@@ -86,8 +90,10 @@ ProductWorkload::ProductWorkload(Device device, Product product, ProductShape sh
       shape_(shape),
       a_(device, product_.a, product_.dtype, first_m, shape.m, shape.k, copies_on(device, shape.m * shape.k)),
       w_(device, product_.w, product_.dtype, first_n + 77777, shape.n, shape.k,
-         copies_on(device, shape.n * shape.k * formats::code_bits(product_.w.format) / 8 + 1), prepacks(device, product_)),
-      out_(device, shape.m * shape.n * size_of(product_.out_dtype()), copies_on(device, shape.m * shape.n * 2)),
+         copies_on(device, shape.n * shape.k * formats::code_bits(product_.w.format) / 8 + 1),
+         prepacks(device, product_)),
+      out_(device, shape.m * shape.n * size_of(product_.out_dtype()),
+           copies_on(device, shape.m * shape.n * 2)),
       bias_(normal_buffer(device, DType::bf16, first_n, shape.n)) {
   if (device.is_gpu()) stream_ = support::gpu::make_stream();
 }
@@ -107,14 +113,16 @@ LinearOptions ProductWorkload::options(const std::optional<LinearPlan>& plan) co
 void ProductWorkload::run(const std::optional<LinearPlan>& plan, const plan::Choices& choices,
                           size_t call) const {
   const Context context{.device = device_, .stream = stream_.get(), .choices = &choices};
-  require(product_.gated
-              ? gated_linear(context, a_.at(call), w_.at(2 * call), w_.at(2 * call + 1), out(call), options(plan))
-              : linear(context, a_.at(call), w_.at(call), out(call), options(plan)));
+  require(product_.gated ? gated_linear(context, a_.at(call), w_.at(2 * call), w_.at(2 * call + 1), out(call),
+                                        options(plan))
+                         : linear(context, a_.at(call), w_.at(call), out(call), options(plan)));
 }
 
 std::vector<LinearPlan> ProductWorkload::plans(Device device, const Product& product, ProductShape shape) {
   // A survey reads no memory, so these addresses need only be aligned and far apart.
-  const auto address = [](uintptr_t index) { return reinterpret_cast<void*>(index << 44); };  // NOLINT(performance-no-int-to-ptr)
+  const auto address = [](uintptr_t index) {
+    return reinterpret_cast<void*>(index << 44);
+  };  // NOLINT(performance-no-int-to-ptr)
   const auto factor = [&](const std::optional<Scheme>& scheme, int64_t rows) -> Factor {
     if (!scheme) return TensorView::contiguous(address(1), product.dtype, {rows, shape.k});
     return quantized_layout({rows, shape.k}, *scheme).view({address(1), address(2), address(3), address(4)});
@@ -165,7 +173,8 @@ void ProductWorkload::check(const std::optional<LinearPlan>& plan, const plan::C
     norm += std::pow(expected_[i], 2);
   }
   if (!(std::sqrt(error) <= (product_.gated ? 0.03 : 0.006) * std::sqrt(norm)))
-    throw std::runtime_error("the result differs from the reference's by " + std::to_string(std::sqrt(error / norm)));
+    throw std::runtime_error("the result differs from the reference's by " +
+                             std::to_string(std::sqrt(error / norm)));
 }
 
 double ProductWorkload::time(const std::optional<LinearPlan>& plan, const plan::Choices& choices) const {
@@ -174,11 +183,13 @@ double ProductWorkload::time(const std::optional<LinearPlan>& plan, const plan::
 }
 
 double ProductWorkload::operations() const {
-  return (product_.gated ? 4.0 : 2.0) * static_cast<double>(shape_.m * shape_.n) * static_cast<double>(shape_.k);
+  return (product_.gated ? 4.0 : 2.0) * static_cast<double>(shape_.m * shape_.n) *
+         static_cast<double>(shape_.k);
 }
 
 size_t ProductWorkload::bytes_moved() const {
-  return a_.bytes() + w_.bytes() * (product_.gated ? 2 : 1) + shape_.m * shape_.n * size_of(product_.out_dtype());
+  return a_.bytes() + w_.bytes() * (product_.gated ? 2 : 1) +
+         shape_.m * shape_.n * size_of(product_.out_dtype());
 }
 
 }  // namespace narrowcast::bench

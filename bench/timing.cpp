@@ -17,7 +17,9 @@ Rotation::Rotation(Device device, size_t bytes, size_t copies)
   buffer = support::Buffer(device, pitch_ * copies);
 }
 
-size_t Rotation::copies_for(size_t bytes) { return std::min<size_t>(formats::ceil_div(256 << 20, bytes), 64); }
+size_t Rotation::copies_for(size_t bytes) {
+  return std::min<size_t>(formats::ceil_div(256 << 20, bytes), 64);
+}
 
 const Bytes& normal_values(DType dtype) {
   static std::map<DType, Bytes> made;
@@ -39,7 +41,8 @@ void fill_with_normal_values(const support::Buffer& buffer, DType dtype, int64_t
   buffer.repeat(pattern.size());
 }
 
-double median_time(const support::gpu::Stream& stream, size_t calls, const std::function<void(size_t)>& call) {
+double median_time(const support::gpu::Stream& stream, size_t calls,
+                   const std::function<void(size_t)>& call) {
   size_t next = 0;
   const auto chain = [&] {
     for (size_t i = 0; i < calls; ++i) call(next++);

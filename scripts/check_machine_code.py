@@ -1,4 +1,4 @@
-"""Checks the compiled kernels of a CUDA or HIP build: vector accesses, native conversions, and no spills.
+"""Checks the compiled kernels of a CUDA or HIP build: vector accesses, native instructions, and no spills.
 
 A slip in any of these leaves every result right and the kernel slow, so no other test would see it.
 """
@@ -30,6 +30,17 @@ NATIVE: dict[str, dict[str, tuple[str, str]]] = {
     "gfx942": {"e4m3fnuz": _AMD_FP8},
     "gfx950": {"e4m3": _AMD_FP8, "e2m1": ("v_cvt_scalef32_pk_fp4_f32", "v_cvt_scalef32_pk_f32_fp4")},
     "gfx1201": {"e4m3": _AMD_FP8},
+}
+
+
+# For each target, the portable matmul's instructions for int8, FP8 and 16-bit values.
+_CDNA3 = ("v_mfma_i32", r"v_mfma_f32_\w+_fp8_fp8", r"v_mfma_f32_\w+bf16")
+MATRIX: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"), ("IMMA", None, "HMMA")),
+    "gfx90a": ("v_mfma_i32", None, r"v_mfma_f32_\w+bf16"),
+    "gfx942": _CDNA3,
+    "gfx950": _CDNA3,
+    "gfx1201": (None, None, None),
 }
 
 
@@ -75,6 +86,18 @@ def hip_kernels(library: Path, llvm_suffix: str) -> Iterator[Kernel]:
                 yield Kernel(device_object.name.split("--")[-1], kernel, body, int(scratch.get(kernel, 1)))
 
 
+def matmul_faults(kernel: Kernel) -> Iterator[str]:
+    if "hopper_linear" in kernel.name:
+        # The assembler waits after each product if it thinks that their registers are misused.
+        products = re.findall(r"GMMA\..*", kernel.code)
+        if not products or 4 * sum("gsb0" in product for product in products) > len(products):
+            yield "has no wgmma, or waits for each one"
+    elif staged := re.search(r"portable_linear<\([\w:]+\)(\d)", kernel.name):
+        wanted = MATRIX[kernel.target][int(staged[1])]
+        if wanted and not re.search(wanted, kernel.code):
+            yield f"has no {wanted}"
+
+
 def faults(kernel: Kernel) -> Iterator[str]:
     def has(pattern: str) -> bool:
         return re.search(pattern, kernel.code) is not None
@@ -82,12 +105,17 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if kernel.scratch_bytes:
         yield "spills, or uses scratch memory"
     if kernel.target in ("sm_90a", "sm_100a", "sm_120a"):
-        first = re.search(r"\b(ACQBULK|LDG|STG|LD|ST)\b", kernel.code)
+        first = re.search(r"\b(ACQBULK|LDG|STG|LD|ST|LDGSTS|UTMALDG|UTMASTG|UBLKCP)\b", kernel.code)
         if first is None or first[1] != "ACQBULK":
             yield "touches global memory before the dependent-launch wait"
     if kernel.target == "gfx950" and has(r"v_pk_fma_f32 .*op_sel:\[0,1,0\]"):
         yield "has a packed FMA of a form that is reported to fail on this chip"
 
+    if "narrowcast::kernels::sm90::" in kernel.name or re.search(
+        "portable_linear|prepack_weight", kernel.name
+    ):
+        yield from matmul_faults(kernel)
+        return
     recipe = re.search(r"::(\w+)<.*Recipe<\d+, \d+, \([\w:]+\)(\d+), \([\w:]+\)(\d+)", kernel.name)
     if recipe is None:
         yield "has a name that does not show its recipe"

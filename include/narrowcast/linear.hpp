@@ -29,7 +29,7 @@ struct Factor {
   Factor(const PrepackedView& w);
 
   QuantizedView view;
-  bool plain = false;  // only `view.data` is present
+  bool plain = false;      // only `view.data` is present
   bool prepacked = false;  // `view.data` is all its bytes
 };
 

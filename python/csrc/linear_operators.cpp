@@ -19,8 +19,8 @@ constexpr int64_t kRowsToPrepackFor = 129;
 
 // As NC_QUANTIZED_SCHEMA, but a bare tensor has no scale, and an absent factor no data. A prepacked weight
 // has its bytes for data, and its outline for a scale.
-#define NC_FACTOR_SCHEMA(name)                                                                         \
-  "Tensor? " name ", Tensor? " name "_scale, int " name "_scheme, bool " name "_odd, Tensor? " name    \
+#define NC_FACTOR_SCHEMA(name)                                                                      \
+  "Tensor? " name ", Tensor? " name "_scale, int " name "_scheme, bool " name "_odd, Tensor? " name \
   "_zero_point, Tensor? " name "_global_scale, Tensor? " name "_offset, "
 
 struct FactorArguments {
@@ -39,20 +39,22 @@ struct FactorArguments {
 
   Factor factor(Call& call, const api::PartNames& names, bool may_be_transposed) const {
     TensorView codes = call.view(names.data, tensor());
-    if (scale && codes.shape.rank() == 1 && scale->dim() > 2) return prepacked_view(call, tensor(), *scale, scheme);
+    if (scale && codes.shape.rank() == 1 && scale->dim() > 2)
+      return prepacked_view(call, tensor(), *scale, scheme);
     if (!may_be_transposed || formats::is_packed(scheme_of(scheme).format) || !api::is_transposed(codes))
       codes = call.rows(names.data, tensor());
     if (!scale) return codes;
-    return QuantizedArguments{tensor(), *scale, scheme, odd, zero_point, global_scale, offset}.view(call, names, codes);
+    return QuantizedArguments{tensor(), *scale, scheme, odd, zero_point, global_scale, offset}.view(
+        call, names, codes);
   }
 };
 
 // `epilogue` holds the output's DType, the Activation and fast_accum, in four bits each.
-#define NC_PRODUCT_SCHEMA                                                                                   \
-  NC_FACTOR_SCHEMA("a")                                                                                     \
-  NC_FACTOR_SCHEMA("w")                                                                                     \
-  NC_FACTOR_SCHEMA("up")                                                                                    \
-  "int epilogue, Tensor? bias, Tensor? bias_up, Tensor? out_scale, Tensor? out_offset, float scale, "           \
+#define NC_PRODUCT_SCHEMA                                                                             \
+  NC_FACTOR_SCHEMA("a")                                                                               \
+  NC_FACTOR_SCHEMA("w")                                                                               \
+  NC_FACTOR_SCHEMA("up")                                                                              \
+  "int epilogue, Tensor? bias, Tensor? bias_up, Tensor? out_scale, Tensor? out_offset, float scale, " \
   "float scale_up, float out_scale_value, float out_offset_value"
 
 struct OptionArguments {
@@ -108,14 +110,15 @@ class Product {
     const auto table = InstalledTable::get();
     Context context = call_.context(linear_workspace_size(a_, w_));
     context.tuning = table.get();
-    call_.finish(up_ ? gated_linear(context, a_, w_, *up_, out, options_) : linear(context, a_, w_, out, options_));
+    call_.finish(up_ ? gated_linear(context, a_, w_, *up_, out, options_)
+                     : linear(context, a_, w_, out, options_));
   }
 
   // Lines: the device's name, the types, and then each plan.
   std::string survey(const Tensor& out) {
     LinearSurvey result;
-    raise_on_error(survey_linear(call_.context(), a_, w_, up_ ? &*up_ : nullptr, call_.output_rows("out", out),
-                                 options_, result));
+    raise_on_error(survey_linear(call_.context(), a_, w_, up_ ? &*up_ : nullptr,
+                                 call_.output_rows("out", out), options_, result));
     std::string lines = result.key.device + "\n" + result.key.types;
     for (const LinearPlan& plan : result.plans) lines.append("\n").append(name(plan));
     return lines;
@@ -128,7 +131,9 @@ class Product {
     if (api::element_count(shape) == 0 || w_.view.shape.back() == 0) return;
     const int64_t rows = api::element_count(a_.view.shape) / a_.view.shape.back();
     const bool many_rows = (w_.view.shape.rank() > 2 ? shape[shape.rank() - 2] : rows) >= kRowsToPrepackFor;
-    if (many_rows && can_prepack(w_) && (!up_ || (can_prepack(*up_) && up_->view.shape == w_.view.shape && up_->view.scheme == w_.view.scheme))) {
+    if (many_rows && can_prepack(w_) &&
+        (!up_ ||
+         (can_prepack(*up_) && up_->view.shape == w_.view.shape && up_->view.scheme == w_.view.scheme))) {
       for (Factor* w : {&w_, up_ ? &*up_ : nullptr}) {
         PrepackedView view;
         if (w == nullptr) continue;
@@ -140,7 +145,8 @@ class Product {
   }
 
   bool can_prepack(const Factor& w) {
-    if (w.plain || w.prepacked || api::is_transposed(w.view.data) || !call_.context().device.is_gpu()) return false;
+    if (w.plain || w.prepacked || api::is_transposed(w.view.data) || !call_.context().device.is_gpu())
+      return false;
     DeviceFacts facts;
     raise_on_error(gpu_facts(call_.context().device.index, facts));
     return prepack_helps(facts, w.view.scheme, w.view.offset.dtype);
@@ -174,21 +180,26 @@ struct WithFactors {
   };
 };
 
-using Linear = WithFactors<Maybe, Maybe, int64_t, bool, Maybe, Maybe, Maybe>::Operators<int64_t, Maybe, Maybe, Maybe, Maybe, double, double, double, double>;
+using Linear =
+    WithFactors<Maybe, Maybe, int64_t, bool, Maybe, Maybe,
+                Maybe>::Operators<int64_t, Maybe, Maybe, Maybe, Maybe, double, double, double, double>;
 
 // The usual call, in a quarter of the arguments.
 Tensor linear_plain(Maybe a, Maybe a_scale, int64_t a_scheme, Maybe w, Maybe w_scale, int64_t w_scheme,
                     int64_t epilogue, Maybe bias) {
   const MaybeTensor none;
-  return Product({a, a_scale, a_scheme, false, none, none, none}, {w, w_scale, w_scheme, false, none, none, none},
-                 {none, none, 0, false, none, none, none}, {epilogue, bias, none, none, none, 1, 1, 1, 0})
+  return Product({a, a_scale, a_scheme, false, none, none, none},
+                 {w, w_scale, w_scheme, false, none, none, none}, {none, none, 0, false, none, none, none},
+                 {epilogue, bias, none, none, none, 1, 1, 1, 0})
       .allocate_and_run();
 }
 
-Tensor prepack_operator(const Tensor& data, const Tensor& scale, int64_t scheme, bool odd, Maybe zero_point, Maybe global_scale, Maybe offset) {
+Tensor prepack_operator(const Tensor& data, const Tensor& scale, int64_t scheme, bool odd, Maybe zero_point,
+                        Maybe global_scale, Maybe offset) {
   Call call(data);
   PrepackedView view;
-  return prepacked_copy(call, QuantizedArguments{data, scale, scheme, odd, zero_point, global_scale, offset}.view(call), view);
+  return prepacked_copy(
+      call, QuantizedArguments{data, scale, scheme, odd, zero_point, global_scale, offset}.view(call), view);
 }
 
 // Returns the codes and the scale, and then any zero point, global scale and offset.
@@ -197,8 +208,12 @@ std::vector<Tensor> unpack_operator(const Tensor& bytes, const Tensor& outline, 
   const PrepackedView w = prepacked_view(call, bytes, outline, scheme);
   const QuantizedLayout layout = checked_layout(w.shape, w.scheme);
   std::vector<Tensor> parts;
-  const QuantizedView out{w.scheme, w.shape, call.allocate(layout.data, parts), call.allocate(layout.scale, parts),
-                          call.allocate(layout.zero_point, parts), call.allocate(layout.global_scale, parts),
+  const QuantizedView out{w.scheme,
+                          w.shape,
+                          call.allocate(layout.data, parts),
+                          call.allocate(layout.scale, parts),
+                          call.allocate(layout.zero_point, parts),
+                          call.allocate(layout.global_scale, parts),
                           call.allocate({w.offset_dtype, layout.scale.shape, layout.scale.strides}, parts)};
   call.finish(unpack(call.context(), w, out));
   return parts;

@@ -10,11 +10,15 @@ namespace narrowcast::python {
 
 // An outline is an empty tensor [..., N, K, 0] of the offset's type, or of uint8. It tells the compiler the
 // weight's shape, which an operator's other arguments could only at a cost to every call.
-inline PrepackedView prepacked_view(const Call& call, const Tensor& bytes, const Tensor& outline, int64_t scheme) {
+inline PrepackedView prepacked_view(const Call& call, const Tensor& bytes, const Tensor& outline,
+                                    int64_t scheme) {
   const TensorView memory = call.view("the prepacked weight", bytes);
-  if (memory.dtype != DType::uint8 || !bytes.is_contiguous()) refuse("a prepacked weight must be contiguous bytes");
+  if (memory.dtype != DType::uint8 || !bytes.is_contiguous())
+    refuse("a prepacked weight must be contiguous bytes");
   const TensorView empty = call.view("the prepacked weight's outline", outline);
-  PrepackedView view{scheme_of(scheme), {}, empty.dtype == DType::uint8 ? DType::none : empty.dtype,
+  PrepackedView view{scheme_of(scheme),
+                     {},
+                     empty.dtype == DType::uint8 ? DType::none : empty.dtype,
                      {static_cast<std::byte*>(memory.data), static_cast<size_t>(bytes.numel())}};
   if (empty.shape.rank() > 0) view.shape = Dims(std::span(empty.shape.begin(), empty.shape.end() - 1));
   return view;

@@ -33,9 +33,20 @@ def _add_tune(commands: Any) -> None:
     parser = commands.add_parser("tune", help=summary, description=summary)
     add = parser.add_argument
     add("layers", nargs="+", type=_layer, metavar="NxK", help="the weights' shapes")
-    add("--activations", choices=[*PRESETS, *_HALVES], default="fp8_token", metavar="NAME",
-        help="a preset, or bf16 or fp16 for weight-only products (default: fp8_token)")
-    add("--weights", choices=PRESETS, default="fp8_token", metavar="NAME", help="a preset (default: fp8_token)")
+    add(
+        "--activations",
+        choices=[*PRESETS, *_HALVES],
+        default="fp8_token",
+        metavar="NAME",
+        help="a preset, or bf16 or fp16 for weight-only products (default: fp8_token)",
+    )
+    add(
+        "--weights",
+        choices=PRESETS,
+        default="fp8_token",
+        metavar="NAME",
+        help="a preset (default: fp8_token)",
+    )
     add("--m-min", type=int, default=1, metavar="M", help="the fewest tokens (default: 1)")
     add("--m-max", type=int, default=8192, metavar="M", help="the most tokens (default: 8192)")
     add("--gated", action="store_true", help="tune gated_linear")

@@ -112,7 +112,9 @@ def _factor(name: str, value: Any) -> tuple[Any, ...]:
         return data, for_mutating_call(scale), *others
     if isinstance(value, Tensor) and value.dtype in OUT_DTYPES:
         return value, *_ABSENT[1:]
-    raise TypeError(f"{name} is {describe(value)}; it must be a Quantized, or a tensor of floats, FP8 or int8")
+    raise TypeError(
+        f"{name} is {describe(value)}; it must be a Quantized, or a tensor of floats, FP8 or int8"
+    )
 
 
 def _is_brief(parts: tuple[Any, ...]) -> bool:
@@ -129,9 +131,13 @@ def _epilogue(a: Any, activation: Any, out_dtype: Any, out: Any, fast_accum: Any
     elif out_dtype is None:
         out_dtype = a.dtype if isinstance(a, Factor) and a.dtype in FLOAT_DTYPES else torch.bfloat16
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in OUT_DTYPES:
-        raise TypeError(f"the output's type is {out_dtype!r}; it must be one of {', '.join(map(str, OUT_DTYPES))}")
+        raise TypeError(
+            f"the output's type is {out_dtype!r}; it must be one of {', '.join(map(str, OUT_DTYPES))}"
+        )
     if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}")
+        raise ValueError(
+            f"activation is {activation!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}"
+        )
     if not isinstance(fast_accum, bool):
         raise TypeError(f"fast_accum is {fast_accum!r}; it must be True or False")
     return OUT_DTYPES[out_dtype] + 16 * _ACTIVATIONS[activation] + (256 if fast_accum else 0)
@@ -164,7 +170,9 @@ def _options(
     return epilogue, bias, bias_up, out_scale, out_offset, *scales, divisor, addend
 
 
-def _run(factors: tuple[Weight, ...], parts: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
+def _run(
+    factors: tuple[Weight, ...], parts: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None
+) -> Tensor:
     data = parts[0]
     if data.is_cpu:
         if out is None:

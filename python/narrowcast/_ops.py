@@ -85,7 +85,9 @@ def _fake_prepack(data: Tensor, _: Tensor, code: int, odd: bool, *rest: Tensor |
 
 def _fake_unpack(_: Tensor, outline: Tensor, code: int) -> list[Tensor]:
     parts = empty_parts(outline.shape[:-1], scheme_from_code(code), outline.device)
-    return parts if outline.dtype == torch.uint8 else [*parts, torch.empty_like(parts[1], dtype=outline.dtype)]
+    return (
+        parts if outline.dtype == torch.uint8 else [*parts, torch.empty_like(parts[1], dtype=outline.dtype)]
+    )
 
 
 def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int) -> Tensor:

@@ -35,7 +35,9 @@ class Prepacked:
         self.scheme, self.dtype = w.scheme, w.dtype
         reorders = w.data.is_cuda and w.data.numel() > 0 and len(w.shape) <= _MAX_RANK
         if reorders and native.prepack_helps(w.device.index, w.scheme._code, w.offset is not None):
-            outline = w.data.new_empty((*w.shape, 0), dtype=torch.uint8 if w.offset is None else w.offset.dtype)
+            outline = w.data.new_empty(
+                (*w.shape, 0), dtype=torch.uint8 if w.offset is None else w.offset.dtype
+            )
             self._contents = _ops.prepack(*w._arguments()), outline
         else:
             self._contents = w

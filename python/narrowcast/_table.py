@@ -34,7 +34,9 @@ class TuningWarning(UserWarning):
 def default_path() -> Path:
     if path := os.environ.get("NARROWCAST_TUNING"):
         return Path(path)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "narrowcast", "tuning.json")
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "narrowcast", "tuning.json"
+    )
 
 
 def read(path: Path) -> dict[str, Any]:

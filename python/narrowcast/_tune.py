@@ -75,7 +75,9 @@ def choose(top: Timed, others: Iterable[Timed]) -> tuple[str | None, float, floa
         for other in others if finalists else ():
             finalists = [plan for plan in finalists if plan in other.plans]
             baseline, *timed = other.times([other.plans[0], *finalists])
-            finalists = [p for p, time in zip(finalists, timed, strict=True) if time <= baseline * (1 + _NOISE / 2)]
+            finalists = [
+                p for p, time in zip(finalists, timed, strict=True) if time <= baseline * (1 + _NOISE / 2)
+            ]
     best = min(finalists, key=times.__getitem__, default=None)
     return best, untuned if best is None else times[best], untuned
 

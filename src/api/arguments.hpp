@@ -30,8 +30,10 @@ inline constexpr PartNames kOutputNames{"out.data", "out.scale", "out.zero_point
                                         "out.offset"};
 inline constexpr PartNames kActivationNames{"a", "a.scale", "a.zero_point", "a.global_scale", "a.offset"};
 inline constexpr PartNames kWeightNames{"w", "w.scale", "w.zero_point", "w.global_scale", "w.offset"};
-inline constexpr PartNames kGateNames{"w_gate", "w_gate.scale", "w_gate.zero_point", "w_gate.global_scale", "w_gate.offset"};
-inline constexpr PartNames kUpNames{"w_up", "w_up.scale", "w_up.zero_point", "w_up.global_scale", "w_up.offset"};
+inline constexpr PartNames kGateNames{"w_gate", "w_gate.scale", "w_gate.zero_point", "w_gate.global_scale",
+                                      "w_gate.offset"};
+inline constexpr PartNames kUpNames{"w_up", "w_up.scale", "w_up.zero_point", "w_up.global_scale",
+                                    "w_up.offset"};
 
 // Keeps the first failure. After one, the results mean nothing, and `finish` reports it.
 class Arguments {

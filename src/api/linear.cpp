@@ -35,7 +35,8 @@ const char* misfit(const Factor& a, const Factor& w) {
   if (a.prepacked) return "only a weight can be prepacked";
   if (y.rank() < 2) return "the weight must be [..., N, K]";
   if (x.back() != y.back()) return "their last dimensions must be equal";
-  if (y.rank() > 2 && x.rank() != 2 && !(x.rank() == y.rank() && std::equal(x.begin(), x.end() - 2, y.begin())))
+  if (y.rank() > 2 && x.rank() != 2 &&
+      !(x.rank() == y.rank() && std::equal(x.begin(), x.end() - 2, y.begin())))
     return "their batch dimensions must be equal, unless one of them has two dimensions";
   if (holds_values(a)) {
     const DType dtype = a.view.data.dtype;
@@ -45,9 +46,11 @@ const char* misfit(const Factor& a, const Factor& w) {
   const bool fp8 = std::ranges::all_of(schemes, formats::is_fp8, &Scheme::format);
   if (!fp8 && (schemes[0].format != Format::int8 || schemes[1].format != Format::int8))
     return "both must be FP8, or both int8, unless a is fp16 or bf16";
-  if (std::ranges::any_of(schemes, [](const Scheme& s) { return s.block.columns > 0 && s.block.columns < 128; }))
+  if (std::ranges::any_of(schemes,
+                          [](const Scheme& s) { return s.block.columns > 0 && s.block.columns < 128; }))
     return "a block must have 128 columns or more, unless a is fp16 or bf16";
-  return fp8 && (is_shifted(a) || is_shifted(w)) ? "FP8 cannot have an offset, unless a is fp16 or bf16" : nullptr;
+  return fp8 && (is_shifted(a) || is_shifted(w)) ? "FP8 cannot have an offset, unless a is fp16 or bf16"
+                                                 : nullptr;
 }
 
 class LinearCall {
@@ -80,7 +83,8 @@ class LinearCall {
     if (const char* why = misfit(a_, w_))
       return invalid("a is ", describe(a_), ", and ", w_name, " is ", describe(w_), "; ", why);
     if (w_up_ != nullptr && (w_up_->view.shape != w_.view.shape || w_up_->view.scheme != w_.view.scheme ||
-                             w_up_->plain != w_.plain || w_up_->prepacked != w_.prepacked || is_shifted(*w_up_) != is_shifted(w_))) {
+                             w_up_->plain != w_.plain || w_up_->prepacked != w_.prepacked ||
+                             is_shifted(*w_up_) != is_shifted(w_))) {
       return invalid("w_gate is ", describe(w_), ", and w_up is ", describe(*w_up_),
                      "; they must have one shape and one scheme");
     }
@@ -109,7 +113,8 @@ class LinearCall {
     problem_.a = operand(api::kActivationNames, a_, false);
     if (problem_.gated) {
       problem_.w[0] = {operand(api::kGateNames, w_, true), bias("bias_gate", options_.bias), options_.scale};
-      problem_.w[1] = {operand(api::kUpNames, *w_up_, true), bias("bias_up", options_.bias_up), options_.scale_up};
+      problem_.w[1] = {operand(api::kUpNames, *w_up_, true), bias("bias_up", options_.bias_up),
+                       options_.scale_up};
     } else {
       problem_.w[0] = {operand(api::kWeightNames, w_, true), bias("bias", options_.bias), options_.scale};
     }
@@ -163,7 +168,8 @@ std::string_view name(Activation activation) {
 }
 
 Factor::Factor(const TensorView& tensor)
-    : view{.scheme = {formats::format_of(tensor.dtype)}, .shape = tensor.shape, .data = tensor}, plain(true) {}
+    : view{.scheme = {formats::format_of(tensor.dtype)}, .shape = tensor.shape, .data = tensor},
+      plain(true) {}
 
 Factor::Factor(const PrepackedView& w)
     : view{.scheme = w.scheme,

@@ -14,7 +14,8 @@ uint8_t shift_of(int size) { return size < 0 ? 31 : std::countr_zero(static_cast
 formats::Operand prepacked_operand(Arguments& arguments, const QuantizedView& q, const Role& role) {
   const DType offset = q.offset.dtype;
   if (offset != DType::none && (!formats::is_wide_float(offset) || q.scheme.zero_point)) {
-    arguments.fail(invalid(role.names.offset, " is ", offset, "; it must be fp32, fp16 or bf16, and have no zero point beside it"));
+    arguments.fail(invalid(role.names.offset, " is ", offset,
+                           "; it must be fp32, fp16 or bf16, and have no zero point beside it"));
     return {};
   }
   const PrepackedParts parts(q.shape, q.scheme, offset);
@@ -23,8 +24,11 @@ formats::Operand prepacked_operand(Arguments& arguments, const QuantizedView& q,
   if (reinterpret_cast<uintptr_t>(memory) % 16 != 0)
     arguments.fail(invalid(role.names.data, " is prepacked; its address must be a multiple of 16"));
   if (memory == nullptr || q.data.shape != expected.shape) return {};
-  formats::Operand result{.data = {memory}, .format = q.scheme.format, .row_shift = shift_of(q.scheme.block.rows),
-                          .column_shift = shift_of(q.scheme.block.columns), .panels = parts.panels};
+  formats::Operand result{.data = {memory},
+                          .format = q.scheme.format,
+                          .row_shift = shift_of(q.scheme.block.rows),
+                          .column_shift = shift_of(q.scheme.block.columns),
+                          .panels = parts.panels};
   if (!role.batched || q.shape.rank() < 3) result.panels.per_batch = 0;
   result.scale = {memory + parts.scales_at(), parts.scale_dtype};
   if (parts.shift_dtype != DType::none) result.shift = {memory + parts.shifts_at(), parts.shift_dtype};
@@ -38,7 +42,9 @@ bool holds_values(const Factor& factor) {
   return factor.plain && !formats::holds_codes(factor.view.data.dtype);
 }
 
-bool is_shifted(const Factor& factor) { return factor.view.scheme.zero_point || factor.view.offset.dtype != DType::none; }
+bool is_shifted(const Factor& factor) {
+  return factor.view.scheme.zero_point || factor.view.offset.dtype != DType::none;
+}
 
 int64_t batch_count(Dims shape) {
   if (shape.rank() < 3) return 1;
@@ -52,7 +58,8 @@ std::string describe(const Factor& factor) {
   const Scheme& scheme = factor.view.scheme;
   if (factor.plain) return text(factor.view.shape, " ", factor.view.data.dtype);
   return text(factor.view.shape, " ", scheme.format, " with ", scheme.scale_format, " scales in blocks of ",
-                   scheme.block, is_shifted(factor) ? " and a zero point or offset" : "", factor.prepacked ? ", prepacked" : "");
+              scheme.block, is_shifted(factor) ? " and a zero point or offset" : "",
+              factor.prepacked ? ", prepacked" : "");
 }
 
 PrepackedParts::PrepackedParts(const Dims& shape, const Scheme& scheme, DType offset_dtype)
@@ -78,16 +85,19 @@ formats::Operand operand(Arguments& arguments, const Factor& factor, const Role&
   formats::Operand result{.format = q.scheme.format};
   if (holds_values(factor)) layout.data.dtype = result.values = q.data.dtype;
 
-  const bool turned = role.weight && !formats::is_packed(result.format) && q.data.shape == q.shape && is_transposed(q.data);
+  const bool turned =
+      role.weight && !formats::is_packed(result.format) && q.data.shape == q.shape && is_transposed(q.data);
   if (turned) {
     const TensorView stored = transposed(q.data);
-    const formats::Matrix columns = arguments.rows(role.names.data, stored, {layout.data.dtype, stored.shape}, role.access);
+    const formats::Matrix columns =
+        arguments.rows(role.names.data, stored, {layout.data.dtype, stored.shape}, role.access);
     result.data = {columns.data, 1};
     result.column_bytes = columns.row_bytes;
   } else {
     result.data = arguments.rows(role.names.data, q.data, layout.data, role.access);
   }
-  if (batched) result.batch_bytes = turned ? result.column_bytes * q.shape.back() : result.data.row_bytes * rows;
+  if (batched)
+    result.batch_bytes = turned ? result.column_bytes * q.shape.back() : result.data.row_bytes * rows;
   if (factor.plain) return result;
 
   result.row_shift = shift_of(block.rows);

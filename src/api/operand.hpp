@@ -32,7 +32,9 @@ struct PrepackedParts {
 
   size_t scales_at() const { return 4 * words; }
   size_t shifts_at() const { return scales_at() + scales * size_of(scale_dtype); }
-  size_t global_scale_at() const { return shifts_at() + (shift_dtype == DType::none ? 0 : scales * size_of(shift_dtype)); }
+  size_t global_scale_at() const {
+    return shifts_at() + (shift_dtype == DType::none ? 0 : scales * size_of(shift_dtype));
+  }
   size_t bytes() const { return global_scale_at() + (two_level ? sizeof(float) : 0); }
 };
 

@@ -16,7 +16,8 @@ using api::Access;
 Status validate(const PrepackedView& view) {
   NC_RETURN_IF_ERROR(narrowcast::validate(view.shape, view.scheme));
   if (view.shape.rank() >= 2 && api::element_count(view.shape) > 0) return {};
-  return api::invalid("the weight has shape ", view.shape, "; a prepacked one must be [..., N, K], and not empty");
+  return api::invalid("the weight has shape ", view.shape,
+                      "; a prepacked one must be [..., N, K], and not empty");
 }
 
 Status move(const Context& context, const QuantizedView& plain, const PrepackedView& packed, bool unpack) {
@@ -29,7 +30,8 @@ Status move(const Context& context, const QuantizedView& plain, const PrepackedV
                         "; they must have one shape, one scheme and one type of offset");
   }
   if (unpack && formats::is_tiled(plain.scheme.scale_layout))
-    return api::invalid("out's scales are ", plain.scheme.scale_layout, "; unpack to another layout, and use with_layout");
+    return api::invalid("out's scales are ", plain.scheme.scale_layout,
+                        "; unpack to another layout, and use with_layout");
 
   api::Arguments arguments;
   const api::Role from{api::kWeightNames, true, true, Access::read};
@@ -58,7 +60,9 @@ size_t prepacked_size(const PrepackedView& view) {
 
 bool prepack_helps(const DeviceFacts& facts, const Scheme& scheme, DType offset_dtype) {
   const DType shift = scheme.zero_point ? DType::int32 : offset_dtype;
-  return facts.hopper && plan::decoding_for(scheme.format, scheme.block.columns, formats::scale_dtype(scheme.scale_format), shift) != kernels::sm90::Decoding::none;
+  return facts.hopper &&
+         plan::decoding_for(scheme.format, scheme.block.columns, formats::scale_dtype(scheme.scale_format),
+                            shift) != kernels::sm90::Decoding::none;
 }
 
 Status prepack(const Context& context, const QuantizedView& w, const PrepackedView& out) {

@@ -21,7 +21,8 @@ bool take_number(std::string_view& text, char separator, int& number) {
 std::string name(const LinearPlan& plan) {
   const auto kernel = static_cast<size_t>(plan.kernel);
   return std::string(kernel < kKernelNames.size() ? kKernelNames[kernel] : "") + ":" +
-         std::to_string(plan.tokens) + "x" + std::to_string(plan.channels) + ":" + std::to_string(plan.cluster);
+         std::to_string(plan.tokens) + "x" + std::to_string(plan.channels) + ":" +
+         std::to_string(plan.cluster);
 }
 
 std::optional<LinearPlan> parse_plan(std::string_view text) {

@@ -22,8 +22,10 @@ using Square = std::array<std::array<double, kSide>, kSide>;
 double code_value(const Operand& operand, uint32_t batch, formats::Cell cell) {
   if (operand.prepacked()) {
     const formats::UnitOrder order{operand.format};
-    const uint32_t codes = order.gather(order.place_of(cell).pair, read<uint32_t>(operand.word_at(batch, cell)));
-    return formats::decode(operand.format, codes >> (cell.column % 2 * operand.bits()) & ((1 << operand.bits()) - 1));
+    const uint32_t codes =
+        order.gather(order.place_of(cell).pair, read<uint32_t>(operand.word_at(batch, cell)));
+    return formats::decode(operand.format,
+                           codes >> (cell.column % 2 * operand.bits()) & ((1 << operand.bits()) - 1));
   }
   const std::byte* address = operand.at(batch, cell);
   if (!operand.quantized()) return formats::to_float(operand.values, read<uint16_t>(address));
@@ -41,13 +43,15 @@ Square dequantized(const Operand& operand, uint32_t batch, formats::Cell first, 
                          read_global_scale(operand.global_scale);
     const double shift = operand.shift ? operand.shift_sign() * read_float(operand.shift, index) : 0;
     for (uint32_t column = first.column; column < std::min(first.column + kDepth, end.column); ++column)
-      values[column - first.column][row - first.row] = (code_value(operand, batch, {row, column}) + shift) * scale;
+      values[column - first.column][row - first.row] =
+          (code_value(operand, batch, {row, column}) + shift) * scale;
   }
   return values;
 }
 
 // Indexed by token, then channel.
-Square sums(const LinearProblem& problem, const Operand& w, uint32_t batch, uint32_t token, uint32_t channel) {
+Square sums(const LinearProblem& problem, const Operand& w, uint32_t batch, uint32_t token,
+            uint32_t channel) {
   Square result{};
   for (uint32_t k = 0; k < problem.k; k += kDepth) {
     const Square x = dequantized(problem.a, batch, {token, k}, {problem.m, problem.k});

@@ -22,14 +22,17 @@ void move_codes(const PrepackProblem& problem, uint32_t batch, uint32_t row) {
     if (problem.unpack) {
       write_bits(byte, 0, order.gather(pair, read<uint32_t>(word.data)) >> shift & 0xFF);
     } else {
-      write_bits(word, 0, read<uint32_t>(word.data) | order.spread(pair, uint32_t{read<uint8_t>(byte.data)} << shift));
+      write_bits(word, 0,
+                 read<uint32_t>(word.data) | order.spread(pair, uint32_t{read<uint8_t>(byte.data)} << shift));
     }
   }
 }
 
-void move(const PrepackProblem& problem, const Array& plain, uint64_t at, const Array& packed, uint64_t place) {
+void move(const PrepackProblem& problem, const Array& plain, uint64_t at, const Array& packed,
+          uint64_t place) {
   if (!plain) return;
-  std::memcpy(problem.unpack ? plain.at(at) : packed.at(place), problem.unpack ? packed.at(place) : plain.at(at), size_of(plain.dtype));
+  std::memcpy(problem.unpack ? plain.at(at) : packed.at(place),
+              problem.unpack ? packed.at(place) : plain.at(at), size_of(plain.dtype));
 }
 
 }  // namespace
@@ -44,8 +47,10 @@ void run(const Context& /*context*/, const PrepackProblem& problem) {
       move_codes(problem, batch, row);
       for (uint32_t group = 0; group < plain.scale_grid.columns; ++group) {
         const formats::Cell cell{row, group << plain.column_shift};
-        move(problem, plain.scale, plain.scale_index(batch, cell), packed.scale, packed.scale_index(batch, cell));
-        move(problem, plain.shift, plain.scale_index(batch, cell), packed.shift, packed.scale_index(batch, cell));
+        move(problem, plain.scale, plain.scale_index(batch, cell), packed.scale,
+             packed.scale_index(batch, cell));
+        move(problem, plain.shift, plain.scale_index(batch, cell), packed.shift,
+             packed.scale_index(batch, cell));
       }
     }
   }

@@ -51,11 +51,13 @@ Status encode(const plan::TensorMapSpec& spec, kernels::sm90::TensorMap& map) {
   const std::array steps{1U, 1U, 1U};
   CUtensorMap encoded;
   const CUresult result = encoder(
-      &encoded, spec.words ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(spec.data), spec.sizes.data(),
-      spec.strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      spec.words ? CU_TENSOR_MAP_SWIZZLE_NONE : swizzle_for(spec.box_width), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      &encoded, spec.words ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
+      const_cast<void*>(spec.data), spec.sizes.data(), spec.strides.data(), box.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, spec.words ? CU_TENSOR_MAP_SWIZZLE_NONE : swizzle_for(spec.box_width),
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
-    return {StatusCode::device_error, "CUDA failed while encoding a tensor map: error " + std::to_string(result)};
+    return {StatusCode::device_error,
+            "CUDA failed while encoding a tensor map: error " + std::to_string(result)};
   std::memcpy(map.opaque, &encoded, sizeof(map));
   return {};
 }

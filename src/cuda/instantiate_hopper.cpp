@@ -17,10 +17,14 @@ namespace sm90 = kernels::sm90;
 template <size_t Index>
 HopperKernel kernel_of() {
   constexpr sm90::Instance kEntry = plan::kHopperInstances[Index];
-  using C = std::conditional_t<kEntry.decoding == sm90::Decoding::none,
-      sm90::Config<kEntry.format, kEntry.scaling, kEntry.narrow, kEntry.tokens, kEntry.channels, kEntry.stages, kEntry.buffers>,
-      sm90::WeightOnlyConfig<kEntry.decoding, kEntry.values, kEntry.narrow, kEntry.tokens, kEntry.channels, kEntry.stages, kEntry.slices>>;
-  return {device::kernel_handle<sm90::Args, sm90::hopper_linear<C>>(), C::kThreads, sizeof(typename C::Storage)};
+  using C =
+      std::conditional_t<kEntry.decoding == sm90::Decoding::none,
+                         sm90::Config<kEntry.format, kEntry.scaling, kEntry.narrow, kEntry.tokens,
+                                      kEntry.channels, kEntry.stages, kEntry.buffers>,
+                         sm90::WeightOnlyConfig<kEntry.decoding, kEntry.values, kEntry.narrow, kEntry.tokens,
+                                                kEntry.channels, kEntry.stages, kEntry.slices>>;
+  return {device::kernel_handle<sm90::Args, sm90::hopper_linear<C>>(), C::kThreads,
+          sizeof(typename C::Storage)};
 }
 
 template <size_t... Position>

@@ -14,7 +14,8 @@ Status run(const Context& context, const formats::QuantizeProblem& problem);
 Status run(const Context& context, const formats::DequantizeProblem& problem);
 Status run(const Context& context, const formats::CopyScalesProblem& problem);
 Status run(const Context& context, const formats::FnuzCodesProblem& problem);
-Status run(const Context& context, const formats::LinearProblem& problem, const std::optional<LinearPlan>& forced);
+Status run(const Context& context, const formats::LinearProblem& problem,
+           const std::optional<LinearPlan>& forced);
 Status run(const Context& context, const formats::PrepackProblem& problem);
 Status survey(const Context& context, const formats::LinearProblem& problem, LinearSurvey& survey);
 

@@ -39,7 +39,8 @@ TensorMapSpec map_of(const formats::Matrix& matrix, uint64_t bytes, uint32_t row
 }
 
 TensorMapSpec map_of(const LinearProblem& problem, const Operand& operand, uint32_t rows) {
-  return map_of(operand.data, uint64_t{problem.k} * operand.bits() / 8, rows, operand.batch_bytes == 0 ? 1 : problem.batches);
+  return map_of(operand.data, uint64_t{problem.k} * operand.bits() / 8, rows,
+                operand.batch_bytes == 0 ? 1 : problem.batches);
 }
 
 TensorMapSpec out_map(const LinearProblem& problem) {
@@ -62,7 +63,8 @@ void box_scales(const LinearProblem& problem, uint32_t tokens, HopperLaunch& lau
   const uint64_t rows = a.scale_row(problem.batches - 1, problem.m - 1) + 1;
   const bool by_token = a.scale_grid.column_stride == 1;
   if (!by_token && a.batch_scale_rows % 4 != 0 && problem.batches > 1) return;
-  const uint64_t pitch = uint64_t{by_token ? a.scale_grid.row_stride : a.scale_grid.column_stride} * sizeof(float);
+  const uint64_t pitch =
+      uint64_t{by_token ? a.scale_grid.row_stride : a.scale_grid.column_stride} * sizeof(float);
   TensorMapSpec map{a.scale.data, {step_count(problem), rows, 1}, {pitch, pitch}, kScaleSteps, tokens, true};
   if (!by_token) {
     std::swap(map.sizes[0], map.sizes[1]);
@@ -77,8 +79,9 @@ void box_scales(const LinearProblem& problem, uint32_t tokens, HopperLaunch& lau
 bool takes_8_bits(const LinearProblem& problem) {
   const auto takes = [&](const Operand& operand, uint32_t rows) {
     const bool fp32_scales = operand.scale && operand.scale.dtype == DType::fp32;
-    return operand.quantized() && operand.format == problem.a.format && !operand.transposed() && !operand.prepacked() &&
-           tma_takes(map_of(problem, operand, rows)) && (fp32_scales || !problem.blockwise());
+    return operand.quantized() && operand.format == problem.a.format && !operand.transposed() &&
+           !operand.prepacked() && tma_takes(map_of(problem, operand, rows)) &&
+           (fp32_scales || !problem.blockwise());
   };
   if (problem.k == 0 || !takes(problem.a, problem.m)) return false;
   for (uint32_t i = 0; i < problem.weights(); ++i) {
@@ -103,8 +106,10 @@ bool scaling_suits(const LinearProblem& problem, const Instance& instance) {
 
 Decoding decoding_of(const LinearProblem& problem) {
   const Operand& w = problem.w[0];
-  if (problem.a.quantized() || !w.prepacked() || !tma_takes(map_of(problem, problem.a, problem.m))) return Decoding::none;
-  return decoding_for(w.format, w.blockwise() ? 1 << w.column_shift : -1, w.scale.dtype, w.shift ? w.shift.dtype : DType::none);
+  if (problem.a.quantized() || !w.prepacked() || !tma_takes(map_of(problem, problem.a, problem.m)))
+    return Decoding::none;
+  return decoding_for(w.format, w.blockwise() ? 1 << w.column_shift : -1, w.scale.dtype,
+                      w.shift ? w.shift.dtype : DType::none);
 }
 
 bool stores_suit(const LinearProblem& problem, const Instance& instance) {
@@ -113,7 +118,8 @@ bool stores_suit(const LinearProblem& problem, const Instance& instance) {
   const TensorMapSpec out = out_map(problem);
   if (weight_only) {
     const uint64_t bytes = reinterpret_cast<uintptr_t>(out.data) | out.strides[0] | out.sizes[0];
-    return !problem.gated && !formats::holds_codes(problem.out_dtype) && bytes % (2 * size_of(problem.out_dtype)) == 0;
+    return !problem.gated && !formats::holds_codes(problem.out_dtype) &&
+           bytes % (2 * size_of(problem.out_dtype)) == 0;
   }
   // TMA cuts a store at a multiple of 16 bytes, and would write past a row that ends between two.
   return tma_takes(out) && out.sizes[0] % 16 == 0 && problem.out_dtype != DType::e4m3fnuz &&
@@ -121,7 +127,8 @@ bool stores_suit(const LinearProblem& problem, const Instance& instance) {
 }
 
 uint32_t steps_of(const LinearProblem& problem, const Instance& instance) {
-  const uint64_t k = problem.w[0].prepacked() ? uint64_t{problem.w[0].panels.units} * formats::kUnitColumns : problem.k;
+  const uint64_t k =
+      problem.w[0].prepacked() ? uint64_t{problem.w[0].panels.units} * formats::kUnitColumns : problem.k;
   return (k + instance.depth() - 1) / instance.depth();
 }
 
@@ -131,13 +138,15 @@ TensorMapSpec boxed(TensorMapSpec map, uint32_t bytes, uint32_t rows) {
   return map;
 }
 
-void add_8_bit_arguments(const LinearProblem& problem, const LinearPlan& plan, std::byte* workspace, HopperLaunch& launch) {
+void add_8_bit_arguments(const LinearProblem& problem, const LinearPlan& plan, std::byte* workspace,
+                         HopperLaunch& launch) {
   const uint32_t channels = std::min(plan.channels / problem.weights(), problem.n);
   for (uint32_t i = 0; i < problem.weights(); ++i)
     launch.maps[1 + i] = boxed(map_of(problem, problem.w[i], problem.n), kStep, channels);
   launch.args.stage_bytes += channels * problem.weights() * kStep;
   if (plan.kernel == Kernel::wide) {
-    const uint32_t bytes = std::min(128U, kernels::sm90::patch_columns(plan.channels) * size_of(problem.out_dtype));
+    const uint32_t bytes =
+        std::min(128U, kernels::sm90::patch_columns(plan.channels) * size_of(problem.out_dtype));
     launch.maps[3] = boxed(out_map(problem), bytes, kernels::sm90::kPatchRows);
     if (plan.tokens > 128) box_scales(problem, plan.tokens, launch);
   }
@@ -150,15 +159,16 @@ void add_8_bit_arguments(const LinearProblem& problem, const LinearPlan& plan, s
 
 }  // namespace
 
-static int knob(const char* name) { const char* v = getenv(name); return v ? atoi(v) : 0; }
-
 Decoding decoding_for(Format format, int group, DType scale, DType shift) {
   // Small scales have a decoder of their own.
   const bool small_scales = group > 0 && scale == DType::e4m3;
-  for (const Decoding decoding : {Decoding::int4, Decoding::int8, Decoding::e4m3, Decoding::e2m1, Decoding::nvfp4, Decoding::hif8}) {
+  for (const Decoding decoding :
+       {Decoding::int4, Decoding::int8, Decoding::e4m3, Decoding::e2m1, Decoding::nvfp4, Decoding::hif8}) {
     const kernels::sm90::DecodingFacts facts = facts_of(decoding);
-    const bool blocks_suit = decoding == Decoding::nvfp4 ? small_scales && group == 16
-                                 : !small_scales && (group < 0 || (facts.group > 0 && std::cmp_greater_equal(group, facts.group)));
+    const bool blocks_suit =
+        decoding == Decoding::nvfp4
+            ? small_scales && group == 16
+            : !small_scales && (group < 0 || (facts.group > 0 && std::cmp_greater_equal(group, facts.group)));
     if (facts.format == format && blocks_suit && (facts.shifts || shift == DType::none)) return decoding;
   }
   return Decoding::none;
@@ -169,10 +179,13 @@ void add_hopper_candidates(const LinearProblem& problem, std::vector<Candidate>&
   if (decoding == Decoding::none && !takes_8_bits(problem)) return;
   for (size_t index = 0; index < kHopperInstances.size(); ++index) {
     const Instance& instance = kHopperInstances[index];
-    if (instance.decoding != decoding || instance.values != problem.a.values || instance.format != problem.w[0].format) continue;
-    if ((decoding == Decoding::none && !scaling_suits(problem, instance)) || !stores_suit(problem, instance)) continue;
-    if (knob("ST") && knob("ST") != instance.stages + 100 * instance.slices) continue;
-    const LinearPlan first{instance.narrow ? Kernel::narrow : Kernel::wide, instance.tokens, instance.channels, 1};
+    if (instance.decoding != decoding || instance.values != problem.a.values ||
+        instance.format != problem.w[0].format)
+      continue;
+    if ((decoding == Decoding::none && !scaling_suits(problem, instance)) || !stores_suit(problem, instance))
+      continue;
+    const LinearPlan first{instance.narrow ? Kernel::narrow : Kernel::wide, instance.tokens,
+                           instance.channels, 1};
     if (std::ranges::find(all, first, &Candidate::plan) != all.end()) continue;
     for (const int cluster : {1, 2, 3, 4, 6, 8}) {
       if (std::cmp_less_equal(cluster, instance.narrow ? steps_of(problem, instance) : 2))
@@ -204,7 +217,7 @@ HopperLaunch make_hopper(const LinearProblem& problem, const Candidate& candidat
 
   if (facts.dependent_launch && !choices.plain_launch) {
     const uint64_t bytes_a_step = weight_rows(problem) * instance.depth() * problem.w[0].bits() / 8;
-    args.prefetch_steps = (knob("PF") ? uint64_t(knob("PF") - 1) << 20 : kPrefetchBytes) / (bytes_a_step * (instance.narrow ? plan.cluster : 1));
+    args.prefetch_steps = kPrefetchBytes / (bytes_a_step * (instance.narrow ? plan.cluster : 1));
   }
   return launch;
 }

@@ -25,8 +25,9 @@ Staged staged_as(const LinearProblem& problem, const DeviceFacts& facts) {
 std::string type_of(const Operand& operand) {
   if (!operand.quantized()) return std::string(name(operand.values));
   const auto size = [](int shift) { return shift == 31 ? std::string("all") : std::to_string(1 << shift); };
-  return std::string(name(operand.format)) + "/" + size(operand.row_shift) + "x" + size(operand.column_shift) +
-         (operand.shift ? "/shifted" : "") + (operand.prepacked() ? "/prepacked" : "");
+  return std::string(name(operand.format)) + "/" + size(operand.row_shift) + "x" +
+         size(operand.column_shift) + (operand.shift ? "/shifted" : "") +
+         (operand.prepacked() ? "/prepacked" : "");
 }
 
 }  // namespace
@@ -59,7 +60,8 @@ Launch<kernels::PortableArgs> make_portable(const LinearProblem& problem, const 
 }
 
 Launch<kernels::PrepackArgs> make_prepack(const formats::PrepackProblem& problem) {
-  const uint64_t blocks = (problem.words + problem.scales + kernels::kPortableThreads - 1) / kernels::kPortableThreads;
+  const uint64_t blocks =
+      (problem.words + problem.scales + kernels::kPortableThreads - 1) / kernels::kPortableThreads;
   return {0, kernels::kPortableThreads, {{.blocks = blocks}, problem}};
 }
 

@@ -12,38 +12,80 @@ namespace {
 using formats::ceil_div;
 using formats::LinearProblem;
 using kernels::sm90::kStep;
-using kernels::sm90::Scaling;
 using Kernel = LinearPlan::Kernel;
 
 constexpr double kMemoryRate = 3.0e6;
-constexpr double kCacheRate = 7.0e6;
 
-// What bounds a kernel besides its multiprocessors.
-double traffic_time(const LinearProblem& problem, const kernels::TileOrder& order) {
-  const double a_row = problem.k * (problem.a.bits() / 8.0);
-  const double w_row = problem.k * (problem.w[0].bits() / 8.0) * problem.weights();
-  const double from_memory = problem.batches * (problem.m * a_row + problem.n * w_row);
-  const double from_cache = problem.batches * (a_row * problem.m * order.across + w_row * problem.n * order.down);
-  return std::max(from_memory / kMemoryRate, from_cache / kCacheRate);
+// A tile's sizes count in 128s, and its steps in 128s of K.
+struct Costs {
+  double step_by_area;
+  double step_by_channels;
+  double step_by_tokens;
+  double step_latency;  // which a second block on the multiprocessor hides
+  double start;
+  double narrow_end_by_area;
+  double wide_end_by_area;
+  double split;
+  double cache_rate;
+  double step_by_zero_rows;  // which TMA is slow to fill
+  double crowding;
+  double wide_start;
+};
+
+constexpr Costs kEightBits{0.22, 0.044, 0.037, 0.11, 2.2, 7.8, 1.6, 0.26, 7.0e6, 0.62, 0.79, 0.55};
+constexpr Costs kFourBitWeights{0.38, 0.21, 0, 0.049, 3.1, 7.0, 4.9, 0, 7.6e6, 0.35, 0.24, 0};
+constexpr Costs kEightBitWeights{0.35, 0.22, 0, 0.19, 3.6, 5.9, 4.0, 0, 7.5e6, 0.25, 0.074, 0};
+
+// The largest, and a little more where another comes close.
+double soft_maximum(double a, double b, double c) {
+  const auto eighth_power = [](double x) { return x * x * (x * x) * (x * x * (x * x)); };
+  return std::sqrt(std::sqrt(std::sqrt(eighth_power(a) + eighth_power(b) + eighth_power(c))));
 }
 
 double hopper_time(const LinearProblem& problem, const Candidate& candidate, const DeviceFacts& facts) {
   const LinearPlan& plan = candidate.plan;
+  const Costs& costs = problem.a.quantized()      ? kEightBits
+                       : problem.w[0].bits() == 4 ? kFourBitWeights
+                                                  : kEightBitWeights;
   const bool narrow = plan.kernel == Kernel::narrow;
   const kernels::TileOrder order = tile_order(problem, plan);
-  const double area = plan.tokens * plan.channels / 16384.0;
-  const double steps = ceil_div(ceil_div(problem.k, kStep), narrow ? plan.cluster : 1);
-  const double usable = plan.cluster > 2 ? 0.9 : 1;
-  const double waves = std::ceil(order.count * plan.cluster / (usable * facts.multiprocessors));
-  const double step = std::max(0.33 * area, 0.14 + 0.16 * area);
-  const double ending = narrow ? 0.4 + 2.5 * area + (plan.cluster > 1 ? 0.3 : 0) : 0.5 + 0.4 * area;
-  return 1 + ending + std::max(waves * (steps * step + ending) - ending, traffic_time(problem, order));
+
+  // A cluster lies within one GPC, so large ones leave multiprocessors idle.
+  const double usable = facts.multiprocessors * (plan.cluster <= 2 ? 1 : plan.cluster <= 4 ? 0.91 : 0.82);
+  const double blocks =
+      std::ceil(static_cast<double>(order.count) * plan.cluster / usable);  // on the busiest
+  const double rounds = narrow && plan.tokens <= 32 ? std::ceil(blocks / 2) : blocks;
+  const uint32_t depth = std::max(kHopperInstances[candidate.instance].depth(), kStep);
+  const double steps =
+      static_cast<double>(ceil_div(ceil_div(problem.k, depth), narrow ? plan.cluster : 1) * depth) / kStep;
+
+  const double tokens = plan.tokens / 128.0;
+  const double channels = plan.channels / 128.0;
+  const double live_tokens = std::min(tokens, problem.m / 128.0);
+  const bool fills_zeros = order.down > 1 || (!narrow && plan.cluster == 2);
+  const double zero_rows = fills_zeros ? tokens - problem.m / 128.0 / order.down : 0;
+  const double step = (costs.step_by_area * tokens + costs.step_by_channels) * channels +
+                      costs.step_by_tokens * live_tokens + costs.step_by_zero_rows * zero_rows;
+  const double end =
+      narrow ? costs.narrow_end_by_area * live_tokens * channels + (plan.cluster > 1 ? costs.split : 0)
+             : costs.wide_end_by_area * tokens * channels;
+  const double work = steps * (blocks * step + rounds * costs.step_latency) + (blocks - 1) * end +
+                      (narrow ? (rounds - 1) * costs.start : 0);
+
+  const double a_bytes = static_cast<double>(problem.batches) * problem.m * problem.k * problem.a.bits() / 8;
+  const double w_bytes = static_cast<double>(problem.batches) * problem.weights() * problem.n * problem.k *
+                         problem.w[0].bits() / 8;
+  const double start = costs.start + (!narrow ? costs.wide_start : blocks > 1 ? costs.crowding : 0);
+  return start + end +
+         soft_maximum(work, (a_bytes + w_bytes) / kMemoryRate,
+                      (a_bytes * order.across + w_bytes * order.down) / costs.cache_rate);
 }
 
 double portable_time(const LinearProblem& problem, const LinearPlan& plan, const DeviceFacts& facts) {
   const kernels::TileOrder order = tile_order(problem, plan);
   const double steps = ceil_div(problem.k, problem.a.quantized() ? 128 : 64) * (plan.channels / 128.0);
-  return 4 + std::ceil(order.count / (2.0 * facts.multiprocessors)) * (steps + 1) * (plan.tokens > 16 ? 3 : 2);
+  return 4 +
+         std::ceil(order.count / (2.0 * facts.multiprocessors)) * (steps + 1) * (plan.tokens > 16 ? 3 : 2);
 }
 
 }  // namespace
@@ -59,8 +101,11 @@ kernels::TileOrder tile_order(const LinearProblem& problem, const LinearPlan& pl
   return order;
 }
 
-float estimate_microseconds(const LinearProblem& problem, const Candidate& candidate, const DeviceFacts& facts) {
-  return static_cast<float>(candidate.plan.kernel == Kernel::portable ? portable_time(problem, candidate.plan, facts) : hopper_time(problem, candidate, facts));
+float estimate_microseconds(const LinearProblem& problem, const Candidate& candidate,
+                            const DeviceFacts& facts) {
+  if (candidate.plan.kernel != Kernel::portable)
+    return static_cast<float>(hopper_time(problem, candidate, facts));
+  return static_cast<float>(portable_time(problem, candidate.plan, facts));
 }
 
 }  // namespace narrowcast::plan

@@ -97,12 +97,14 @@ TEST_P(LinearMatch, AnyQuantizedOperands) {
   for (int round = 0; round < rounds() && !HasFailure(); ++round) {
     const bool integers = random.one_in(3);
     const auto side = [&](const Dims& shape) {
-      const Format format = integers ? Format::int8 : random.pick({Format::e4m3, Format::e4m3fnuz, Format::e5m2});
+      const Format format =
+          integers ? Format::int8 : random.pick({Format::e4m3, Format::e4m3fnuz, Format::e5m2});
       if (random.one_in(8)) {
         return Side::of(formats::storage_dtype(format), shape,
                         [&](int64_t, int64_t) { return static_cast<float>(random.between(-8, 8)); });
       }
-      const Block block = random.pick({Block::tensor(), Block::token(), kGroup, Block::group(256), Block::tile()});
+      const Block block =
+          random.pick({Block::tensor(), Block::token(), kGroup, Block::group(256), Block::tile()});
       Side result = small_integers(random, any_scales({format, block}), shape);
       if (integers) maybe_add_offset(result);
       return result;
@@ -118,10 +120,11 @@ TEST_P(LinearMatch, AnyQuantizedOperands) {
 
 TEST_P(LinearMatch, WeightOnly) {
   for (int round = 0; round < 2 * rounds() && !HasFailure(); ++round) {
-    const Format format = random.pick({Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8, Format::int8,
-                                       Format::int4, Format::int4, Format::e2m1, Format::hif8});
-    const Block block = random.pick({Block::tensor(), Block::token(), Block::group(16 << random.between(0, 4)),
-                                     Block::group(16 << random.between(0, 4)), Block::tile()});
+    const Format format = random.pick({Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8,
+                                       Format::int8, Format::int4, Format::int4, Format::e2m1, Format::hif8});
+    const Block block =
+        random.pick({Block::tensor(), Block::token(), Block::group(16 << random.between(0, 4)),
+                     Block::group(16 << random.between(0, 4)), Block::tile()});
     const auto [a_shape, w_shape] = shapes();
     Product product{activations(a_shape), small_integers(random, any_scales({format, block}), w_shape)};
     maybe_add_offset(product.w);
@@ -135,11 +138,13 @@ TEST_P(LinearMatch, WeightOnly) {
 // Weights that the Hopper kernels take.
 TEST_P(LinearMatch, UsualPrepackedWeights) {
   for (int round = 0; round < (is_simulated(device()) ? 5 : 300) && !HasFailure(); ++round) {
-    Scheme scheme = random.pick({presets::int4_group128, presets::int4_group128, presets::int8_token, presets::int8_token,
-                                 presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token});
+    Scheme scheme =
+        random.pick({presets::int4_group128, presets::int4_group128, presets::int8_token, presets::int8_token,
+                     presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token});
     if (scheme != presets::nvfp4 && scheme != presets::hif8_token && !random.one_in(3)) {
-      scheme = any_scales({scheme.format, random.pick({Block::tensor(), Block::token(), Block::tile(), Block::group(32),
-                                                       Block::group(64), kGroup, Block::group(256)})});
+      scheme = any_scales(
+          {scheme.format, random.pick({Block::tensor(), Block::token(), Block::tile(), Block::group(32),
+                                       Block::group(64), kGroup, Block::group(256)})});
     }
     const auto [a_shape, w_shape] = shapes();
     Product product{activations(a_shape), small_integers(random, scheme, w_shape)};
@@ -153,7 +158,8 @@ TEST_P(LinearMatch, UsualPrepackedWeights) {
 TEST_P(LinearMatch, PrepackingMatchesTheReferenceAndCanBeUndone) {
   for (int round = 0; round < rounds() && !HasFailure(); ++round) {
     const Format format = random.pick({Format::e4m3, Format::int8, Format::int4, Format::e2m1, Format::hif8});
-    const Block block = random.pick({Block::tensor(), Block::token(), Block::tile(), Block::group(16 << random.between(0, 4))});
+    const Block block = random.pick(
+        {Block::tensor(), Block::token(), Block::tile(), Block::group(16 << random.between(0, 4))});
     Scheme scheme = any_scales({format, block});
     if (scheme.scale_layout != ScaleLayout::column_major) scheme.scale_layout = ScaleLayout::row_major;
     Side w = small_integers(random, scheme, shapes().second);
@@ -170,8 +176,10 @@ TEST_P(LinearMatch, PrepackingMatchesTheReferenceAndCanBeUndone) {
       require(unpack({.device = on}, packed, unpacked.view()));
       packed_bytes.push_back(memory.read());
       const Result result = unpacked.read();
-      EXPECT_TRUE(result.data == w.q.data && result.scale == w.q.scale && result.zero_point == w.q.zero_point &&
-                  result.global_scale == w.q.global_scale && result.offset.bytes == w.q.offset.bytes) << Product{w, w};
+      EXPECT_TRUE(result.data == w.q.data && result.scale == w.q.scale &&
+                  result.zero_point == w.q.zero_point && result.global_scale == w.q.global_scale &&
+                  result.offset.bytes == w.q.offset.bytes)
+          << Product{w, w};
     }
     EXPECT_TRUE(packed_bytes[0] == packed_bytes[1]) << Product{w, w};
   }
@@ -181,10 +189,12 @@ TEST_P(LinearMatch, PrepackingMatchesTheReferenceAndCanBeUndone) {
 // kernel stands in for the reference.
 TEST_P(LinearMatch, ManyTiles) {
   if (is_simulated(device())) GTEST_SKIP() << "too slow to simulate";
-  for (const Scheme& a : {presets::fp8_token, presets::fp8_group128, presets::int8_token, presets::int4_group128}) {
+  for (const Scheme& a :
+       {presets::fp8_token, presets::fp8_group128, presets::int8_token, presets::int4_group128}) {
     const bool weight_only = a == presets::int4_group128;
     const Scheme w = a == presets::fp8_group128 ? presets::fp8_block128 : a;
-    Product product{weight_only ? activations({2400, 1424}) : small_integers(random, a, {2400, 1424}), small_integers(random, w, {2008, 1424})};
+    Product product{weight_only ? activations({2400, 1424}) : small_integers(random, a, {2400, 1424}),
+                    small_integers(random, w, {2008, 1424})};
     product.w.prepacked = weight_only;
     product.out_dtype = DType::bf16;
     const PlacedProduct placed(device(), product);
@@ -222,7 +232,8 @@ TEST_P(LinearMatch, EveryKernelIsReached) {
       if (facts.hopper) reach(product);
     }
   }
-  for (const Scheme& scheme : {presets::int4_group128, presets::int8_token, presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
+  for (const Scheme& scheme : {presets::int4_group128, presets::int8_token, presets::fp8_token,
+                               presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
     for (const DType dtype : {DType::bf16, DType::fp16}) {
       Product product{activations({m, 128}, dtype), small_integers(random, scheme, {144, 128})};
       product.w.prepacked = true;

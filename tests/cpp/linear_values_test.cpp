@@ -29,8 +29,9 @@ TEST_P(LinearValues, GapsBetweenRowsAreNotRead) {
 TEST_P(LinearValues, StoresAreMaskedAlongN) {
   const auto rows = [](int64_t row, int64_t) { return static_cast<float>(1 << row); };
   for (const int gap : {0, 7}) {
-    expect({Side::of(fp8_token, {4, 64}, rows), Side::of(fp8_token, {33, 64}, kOnes), {}, DType::bf16, {0, gap}},
-           [&](int64_t row, int64_t) { return 64 * rows(row, 0); });
+    expect(
+        {Side::of(fp8_token, {4, 64}, rows), Side::of(fp8_token, {33, 64}, kOnes), {}, DType::bf16, {0, gap}},
+        [&](int64_t row, int64_t) { return 64 * rows(row, 0); });
   }
 }
 
@@ -54,8 +55,9 @@ TEST_P(LinearValues, SlicesOfKNeedNotBeEqual) {
 
 TEST_P(LinearValues, ScalesFollowTheRows) {
   const auto scales = [](int64_t row, int64_t) { return row < 128 ? 2.0F : 4.0F; };
-  expect({Side::of(fp8_group128, {256, 128}, kOnes, scales), Side::of(fp8_block128, {size(128, 8), 128}, kOnes)},
-         [&](int64_t row, int64_t) { return 128 * scales(row, 0); });
+  expect(
+      {Side::of(fp8_group128, {256, 128}, kOnes, scales), Side::of(fp8_block128, {size(128, 8), 128}, kOnes)},
+      [&](int64_t row, int64_t) { return 128 * scales(row, 0); });
 }
 
 TEST_P(LinearValues, SmallTermsSurviveALargeOne) {
@@ -95,12 +97,14 @@ TEST_P(LinearValues, EveryRunGivesTheSameBytes) {
   if (is_simulated(device()) || !device().is_gpu()) GTEST_SKIP() << "runs one thread at a time";
   Random random(3);
   const auto any = [&](int64_t, int64_t) { return static_cast<float>(random.between(-4000, 4000)) / 100; };
-  const Product product{Side::of(fp8_group128, {16, 3584}, any, any), Side::of(fp8_block128, {512, 3584}, any, any)};
+  const Product product{Side::of(fp8_group128, {16, 3584}, any, any),
+                        Side::of(fp8_block128, {512, 3584}, any, any)};
   const PlacedProduct placed(device(), product);
   const std::vector<LinearPlan> plans = placed.survey().plans;
   for (const LinearPlan& plan : plans) {
     const std::vector<float> first = placed.run(plan);
-    for (int run = 0; run < (plan == plans[0] ? 100 : 5); ++run) ASSERT_EQ(placed.run(plan), first) << name(plan);
+    for (int run = 0; run < (plan == plans[0] ? 100 : 5); ++run)
+      ASSERT_EQ(placed.run(plan), first) << name(plan);
   }
 }
 
@@ -116,7 +120,8 @@ TEST_P(LinearValues, EmptyOperands) {
 TEST_P(LinearValues, NanStaysInItsRow) {
   const auto scales = [](int64_t row, int64_t) { return row == 1 ? NAN : 1.0F; };
   for (const DType dtype : {DType::bf16, DType::e4m3, DType::e4m3fnuz, DType::e5m2, DType::int8}) {
-    Product product{Side::of(fp8_token, {3, 16}, kOnes, scales), Side::of(fp8_token, {16, 16}, kOnes), {}, dtype};
+    Product product{
+        Side::of(fp8_token, {3, 16}, kOnes, scales), Side::of(fp8_token, {16, 16}, kOnes), {}, dtype};
     product.options.activation = dtype == DType::bf16 ? Activation::gelu : Activation::relu;
     expect(product, [=](int64_t row, int64_t) { return row != 1 ? 16 : dtype == DType::int8 ? 0 : NAN; });
   }
@@ -124,14 +129,16 @@ TEST_P(LinearValues, NanStaysInItsRow) {
 
 TEST_P(LinearValues, Activations) {
   const auto x = [](int64_t row, int64_t column) {
-    return row == 0 ? static_cast<float>(column - 64) / 7 : std::ldexp(column % 2 == 0 ? -1.0F : 1.0F, static_cast<int>(column) - 64);
+    return row == 0 ? static_cast<float>(column - 64) / 7
+                    : std::ldexp(column % 2 == 0 ? -1.0F : 1.0F, static_cast<int>(column) - 64);
   };
   const auto expect_function = [&](Activation activation, double (*function)(double)) {
     for (const int64_t row : {0, 1}) {
       Product product{Side::of(DType::e4m3, {1, 16}, [](int64_t, int64_t k) { return k == 0 ? 1.0F : 0.0F; }),
                       Side::of(fp8_token, {128, 16}, kOnes, [&](int64_t n, int64_t) { return x(row, n); })};
       product.options.activation = activation;
-      expect(product, [&](int64_t, int64_t n) { return static_cast<float>(function(x(row, n))); }, 5e-7, 5e-7);
+      expect(
+          product, [&](int64_t, int64_t n) { return static_cast<float>(function(x(row, n))); }, 5e-7, 5e-7);
     }
   };
   expect_function(Activation::silu, [](double v) { return v * (1 + std::tanh(v / 2)) / 2; });
@@ -166,15 +173,18 @@ TEST(LinearArguments, MisfitsAreRefusedWithBothShapesAndSchemes) {
               AllOf(HasSubstr("a is [4, 64] e4m3 with fp32 scales in blocks of (1, -1)"),
                     HasSubstr("w is [8, 32] e4m3 with fp32 scales in blocks of (128, 128)"),
                     HasSubstr("last dimensions")));
-  EXPECT_THAT(refusal({a, Side::of(int8_token, {8, 64}, kOnes)}), HasSubstr("both must be FP8, or both int8"));
+  EXPECT_THAT(refusal({a, Side::of(int8_token, {8, 64}, kOnes)}),
+              HasSubstr("both must be FP8, or both int8"));
   EXPECT_THAT(refusal({a, Side::of(presets::mxfp8, {8, 64}, kOnes)}), HasSubstr("128 columns or more"));
   EXPECT_THAT(refusal({a, Side::of(DType::bf16, {8, 64}, kOnes)}), HasSubstr("must be quantized"));
-  EXPECT_THAT(refusal({Side::of(DType::fp32, {4, 64}, kOnes), w}), HasSubstr("a must be fp16, bf16 or quantized"));
+  EXPECT_THAT(refusal({Side::of(DType::fp32, {4, 64}, kOnes), w}),
+              HasSubstr("a must be fp16, bf16 or quantized"));
   EXPECT_THAT(refusal({Side::of(fp8_token, {2, 4, 64}, kOnes), Side::of(fp8_token, {3, 8, 64}, kOnes)}),
               HasSubstr("batch dimensions"));
   EXPECT_THAT(refusal({a, w, Side::of(fp8_tensor, {8, 64}, kOnes)}),
               AllOf(HasSubstr("w_up is [8, 64] e4m3"), HasSubstr("one shape and one scheme")));
-  EXPECT_THAT(refusal({.a = a, .w = w, .bias = Values::of(DType::fp32, {1, 2})}), HasSubstr("bias has shape [2]"));
+  EXPECT_THAT(refusal({.a = a, .w = w, .bias = Values::of(DType::fp32, {1, 2})}),
+              HasSubstr("bias has shape [2]"));
   EXPECT_THAT(refusal({.a = a, .w = w, .options = {.scale_up = 2}}), HasSubstr("belong to gated_linear"));
   EXPECT_THAT(refusal({.a = a, .w = w, .options = {.out_scale_value = 2}}), HasSubstr("FP8 or int8 output"));
   EXPECT_THAT(refusal({.a = a, .w = w, .out_dtype = DType::int32}), HasSubstr("out is int32"));

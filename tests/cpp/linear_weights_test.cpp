@@ -16,7 +16,8 @@ using ::testing::HasSubstr;
 
 class LinearWeights : public KnownProducts {
  protected:
-  static void expect_both(DType dtype, int64_t m, const CellValues& x, const Side& w, const CellValues& expected) {
+  static void expect_both(DType dtype, int64_t m, const CellValues& x, const Side& w,
+                          const CellValues& expected) {
     Product product{Side::of(dtype, {m, w.q.shape.back()}, x), w};
     expect(product, expected);
     product.w.prepacked = true;
@@ -28,13 +29,15 @@ class LinearWeights : public KnownProducts {
 
 TEST_P(LinearWeights, EveryFiniteCodeAtEveryPlace) {
   const int64_t k = size(128, 16);
-  for (const Format format : {Format::int4, Format::int8, Format::e2m1, Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::hif8}) {
+  for (const Format format : {Format::int4, Format::int8, Format::e2m1, Format::e4m3, Format::e4m3fnuz,
+                              Format::e5m2, Format::hif8}) {
     const int count = 1 << formats::code_bits(format);
     const auto values = [&](int64_t row, int64_t column) {
       const float value = formats::decode(format, (row / 2 + row % 2 * 7 + 19 * column) % count);
       return std::isfinite(value) ? value : 0;
     };
-    const Side w = Side::of({format, Block::token()}, {is_simulated(device()) ? count : 2 * count, k}, values);
+    const Side w =
+        Side::of({format, Block::token()}, {is_simulated(device()) ? count : 2 * count, k}, values);
     for (const DType dtype : {DType::bf16, DType::fp16})
       expect_both(dtype, k, identity, w, [&](int64_t row, int64_t column) { return values(column, row); });
   }
@@ -44,7 +47,8 @@ TEST_P(LinearWeights, EveryScaleByteThatTheTypeCanHold) {
   for (const Scheme& scheme : {presets::nvfp4, presets::mxfp4, presets::mxfp8}) {
     const DType scale_dtype = formats::scale_dtype(scheme.scale_format);
     const auto codes = [&](int64_t row, int64_t column) {
-      return formats::decode(scheme.format, scheme.format == Format::e2m1 ? (row + column) % 16 : column * 126 / 15 % 127);
+      return formats::decode(scheme.format,
+                             scheme.format == Format::e2m1 ? (row + column) % 16 : column * 126 / 15 % 127);
     };
     const float largest = formats::highest_value(scheme.format);
     for (const DType dtype : {DType::bf16, DType::fp16}) {
@@ -52,7 +56,8 @@ TEST_P(LinearWeights, EveryScaleByteThatTheTypeCanHold) {
       const float least = (dtype == DType::fp16 ? 0x1p-24F : 0x1p-126F) / formats::decode(scheme.format, 1);
       const auto scales = [&](int64_t row, int64_t) {
         const float scale = formats::to_float(scale_dtype, row);
-        const bool holds = scale == 0 || (std::fabs(scale) >= least && std::fabs(scale) * largest <= formats::largest_finite(dtype));
+        const bool holds = scale == 0 || (std::fabs(scale) >= least &&
+                                          std::fabs(scale) * largest <= formats::largest_finite(dtype));
         return holds ? scale : 1;
       };
       expect_both(dtype, 16, identity, Side::of(scheme, {256, 16}, codes, scales),
@@ -71,7 +76,8 @@ TEST_P(LinearWeights, Fp16DoesNotOverflowBeforeAnOuterScale) {
 TEST_P(LinearWeights, SmallScalesAreNotFlushed) {
   for (const DType dtype : {DType::bf16, DType::fp16})
     expect_both(dtype, 2, kOnes, Side::of(presets::nvfp4, {8, 128}, kOnes, all(0x1p-9F)), all(0.25F));
-  expect_both(DType::fp16, 2, kOnes, Side::of(fp8_block128, {8, 128}, all(256), all(0x1.8p-26F)), all(0x1.8p-11F));
+  expect_both(DType::fp16, 2, kOnes, Side::of(fp8_block128, {8, 128}, all(256), all(0x1.8p-26F)),
+              all(0x1.8p-11F));
 }
 
 TEST_P(LinearWeights, ZeroPointsDoNotWrap) {
@@ -80,7 +86,8 @@ TEST_P(LinearWeights, ZeroPointsDoNotWrap) {
     const float low = formats::lowest_value(format);
     for (const DType dtype : {DType::bf16, DType::fp16}) {
       expect_both(dtype, 1, kOnes, Side::of(scheme, {8, 128}, all(low + 3), kOnes, all(low)), all(384));
-      expect_both(dtype, 1, kOnes, Side::of(scheme, {8, 128}, all(-low - 1), kOnes, all(low)), all(128 * (-2 * low - 1)));
+      expect_both(dtype, 1, kOnes, Side::of(scheme, {8, 128}, all(-low - 1), kOnes, all(low)),
+                  all(128 * (-2 * low - 1)));
       expect_both(dtype, 1, kOnes, Side::of(scheme, {8, 128}, all(5), all(0.3F), all(5)), all(0));
     }
   }

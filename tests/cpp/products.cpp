@@ -48,9 +48,10 @@ Dims with_last_two_swapped(Dims dims) {
 
 std::string describe(const Side& side) {
   const Scheme& scheme = side.q.scheme;
-  return api::text(side.q.shape, " ", side.plain, " ", scheme.format, scheme.block, " ", scheme.scale_format, " ",
-                   scheme.scale_layout, scheme.zero_point ? " zero point" : "", " offset ", side.q.offset.dtype,
-                   side.transposed ? " transposed" : "", side.prepacked ? " prepacked" : "", " at ", side.placement.offset, " gap ",
+  return api::text(side.q.shape, " ", side.plain, " ", scheme.format, scheme.block, " ", scheme.scale_format,
+                   " ", scheme.scale_layout, scheme.zero_point ? " zero point" : "", " offset ",
+                   side.q.offset.dtype, side.transposed ? " transposed" : "",
+                   side.prepacked ? " prepacked" : "", " at ", side.placement.offset, " gap ",
                    side.placement.gap);
 }
 
@@ -66,9 +67,11 @@ Side Side::of(const Scheme& scheme, const Dims& shape, const CellValues& codes, 
 }
 
 Side Side::of(DType dtype, const Dims& shape, const CellValues& values) {
-  if (formats::holds_codes(dtype)) return {{{}, shape, codes_of(formats::format_of(dtype), shape, values)}, dtype};
+  if (formats::holds_codes(dtype))
+    return {{{}, shape, codes_of(formats::format_of(dtype), shape, values)}, dtype};
   std::vector<float> cells(element_count(shape));
-  for (int64_t i = 0; std::cmp_less(i, cells.size()); ++i) cells[i] = values(i / shape.back(), i % shape.back());
+  for (int64_t i = 0; std::cmp_less(i, cells.size()); ++i)
+    cells[i] = values(i / shape.back(), i % shape.back());
   return {{{}, shape, bytes_of(dtype, cells)}, dtype};
 }
 
@@ -108,7 +111,8 @@ Factor PlacedProduct::place(const Side& side) {
   for (size_t i = 0; i < turned.size(); ++i)
     turned[i - i % (rows * columns) + i % columns * rows + i / columns % rows] = side.q.data[i];
   const TensorView stored =
-      tensors_.emplace_back(device_, view.data.dtype, with_last_two_swapped(shape), side.placement, &turned).view();
+      tensors_.emplace_back(device_, view.data.dtype, with_last_two_swapped(shape), side.placement, &turned)
+          .view();
   view.data = {stored.data, stored.dtype, shape, with_last_two_swapped(stored.strides)};
   return view;
 }
@@ -139,7 +143,8 @@ std::vector<std::optional<LinearPlan>> PlacedProduct::plans() const {
 std::vector<float> PlacedProduct::run(std::optional<LinearPlan> plan, const plan::Choices& choices,
                                       const TuningTable* tuning) const {
   const Buffer workspace(device_, linear_workspace_size(factors_[0], factors_[1]), 1);
-  const Context context{.device = device_, .workspace = workspace.span(), .choices = &choices, .tuning = tuning};
+  const Context context{
+      .device = device_, .workspace = workspace.span(), .choices = &choices, .tuning = tuning};
   LinearOptions options = options_;
   options.plan = plan;
   const Rows out = new_output();
@@ -167,12 +172,12 @@ std::vector<float> PlacedProduct::run(std::optional<LinearPlan> plan, const plan
     first = i;
   }
   if (wrong == 0) return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure() << wrong << " of " << actual.size() << " differ; value " << first << " is "
-                                       << actual[first] << ", not " << expected[first];
+  return ::testing::AssertionFailure() << wrong << " of " << actual.size() << " differ; value " << first
+                                       << " is " << actual[first] << ", not " << expected[first];
 }
 
-void expect_product(Device device, const Product& product, const std::vector<float>& expected, double tolerance,
-                    double slack) {
+void expect_product(Device device, const Product& product, const std::vector<float>& expected,
+                    double tolerance, double slack) {
   const PlacedProduct placed(device, product);
   for (const std::optional<LinearPlan>& plan : placed.plans()) {
     ASSERT_TRUE(close_to(placed.run(plan), expected, tolerance, slack))
@@ -182,7 +187,9 @@ void expect_product(Device device, const Product& product, const std::vector<flo
 
 Side small_integers(Random& random, const Scheme& scheme, const Dims& shape) {
   const bool negatives = scheme.scale_format != ScaleFormat::e8m0;
-  const auto scales = [&](int64_t, int64_t) { return random.pick({0.5F, 1.0F, 2.0F, negatives ? -1.0F : 1.0F}); };
+  const auto scales = [&](int64_t, int64_t) {
+    return random.pick({0.5F, 1.0F, 2.0F, negatives ? -1.0F : 1.0F});
+  };
   Side side = Side::of(scheme, shape, small(random, 8), scales, small(random, 8));
   if (scheme.two_level()) side.q.global_scale = bytes_of(DType::fp32, {0.25F});
   return side;
@@ -214,8 +221,8 @@ void add_random_epilogue(Random& random, Product& product) {
     product.bias_up = maybe_bias();
     options.scale_up = 0.125F;
   }
-  product.out_dtype = random.pick({DType::fp32, DType::fp32, DType::bf16, DType::bf16, DType::fp16, DType::e4m3,
-                                   DType::e4m3, DType::e5m2, DType::e4m3fnuz, DType::int8});
+  product.out_dtype = random.pick({DType::fp32, DType::fp32, DType::bf16, DType::bf16, DType::fp16,
+                                   DType::e4m3, DType::e4m3, DType::e5m2, DType::e4m3fnuz, DType::int8});
   if (!formats::holds_codes(product.out_dtype)) return;
   options.out_scale_value = random.pick({3.0F, 100.0F});
   options.out_offset_value = random.pick({0.0F, 0.5F});

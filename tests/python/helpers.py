@@ -45,7 +45,9 @@ def values(factor):
 def assert_close_to_float64(actual, expected):
     """Within the output's rounding, and a thousandth of the largest value for the sums."""
     largest = expected.abs().max().item() if expected.numel() else 0
-    torch.testing.assert_close(values(actual), expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-3 * largest)
+    torch.testing.assert_close(
+        values(actual), expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-3 * largest
+    )
 
 
 def assert_within_weight_only_bound(actual, x, w):

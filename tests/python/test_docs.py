@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param("README.md", marks=pytest.mark.gpu), "docs/python.md", "docs/compat.md"]
+    "page",
+    [pytest.param("README.md", marks=pytest.mark.gpu), "docs/python.md", "docs/compat.md", "docs/matmul.md"],
 )
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

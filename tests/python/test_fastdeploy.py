@@ -18,9 +18,15 @@ def codes(device, *shape, dtype=FP8_TYPES[0]):
 @pytest.mark.parametrize("transpose_y", [False, True])
 @pytest.mark.parametrize("dtype", FP8_TYPES)
 def test_the_plain_product(device, dtype, transpose_x, transpose_y):
-    x, y, bias = codes(device, 2, 5, 96, dtype=dtype), codes(device, 2, 40, 96, dtype=dtype), randn(40, device=device)
+    x, y, bias = (
+        codes(device, 2, 5, 96, dtype=dtype),
+        codes(device, 2, 40, 96, dtype=dtype),
+        randn(40, device=device),
+    )
     stored = (x.mT.contiguous() if transpose_x else x), (y if transpose_y else y.mT.contiguous())
-    result = fastdeploy.cutlass_fp8_fp8_half_gemm_fused(*stored, bias, transpose_x, transpose_y, 0.3, "float16", "gelu")
+    result = fastdeploy.cutlass_fp8_fp8_half_gemm_fused(
+        *stored, bias, transpose_x, transpose_y, 0.3, "float16", "gelu"
+    )
     assert result.dtype == torch.float16
     assert_close_to_float64(result, functional.gelu(0.3 * values(x) @ values(y).mT + values(bias)))
 

@@ -30,7 +30,9 @@ ACTIVATIONS = {
 
 
 def operands(device, m=5, n=48, k=256, pair=("fp8_token", "fp8_token")):
-    return nc.quantize(randn(m, k, device=device), pair[0]), nc.quantize(randn(n, k, device=device) / 16, pair[1])
+    return nc.quantize(randn(m, k, device=device), pair[0]), nc.quantize(
+        randn(n, k, device=device) / 16, pair[1]
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 192, 1024), (77, 33, 1368), (300, 576, 384), (0, 8, 128), (3, 8, 0)])
@@ -158,7 +160,9 @@ def test_one_compiled_graph_serves_every_m(device, backend):
 @pytest.mark.parametrize("m", [16, 1024])
 @pytest.mark.parametrize("pair", [PAIRS[0], PAIRS[3], PAIRS[-2]])
 def test_long_sums_of_positive_terms(pair, m):
-    a, w = (nc.quantize(torch.rand(rows, 16384, device="cuda"), s) for rows, s in zip((m, 512), pair, strict=True))
+    a, w = (
+        nc.quantize(torch.rand(rows, 16384, device="cuda"), s) for rows, s in zip((m, 512), pair, strict=True)
+    )
     expected = values(a) @ values(w).T
     assert (values(nc.linear(a, w)) - expected).norm() <= 1e-3 * expected.norm()
 
@@ -227,7 +231,9 @@ def test_no_synchronisation_and_no_workspace_that_grows(pair):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), [(2**19 + 1, 4112, 128), (2**19 + 1, 16, 4112), (3, 2**19 + 1, 4112)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(2**19 + 1, 4112, 128), (2**19 + 1, 16, 4112), (3, 2**19 + 1, 4112)]
+)
 def test_tensors_past_two_to_the_31(m, n, k):
     if torch.cuda.get_device_properties(0).total_memory < 24e9:
         pytest.skip("needs 24 GB")

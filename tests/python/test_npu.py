@@ -19,7 +19,9 @@ def test_batched_int8_with_an_offset(device):
     weight = torch.randint(-128, 128, (4, 32, 128, 1024), dtype=torch.int8, device=device)
     y = matmul(x, weight, scale, offset)
     for i in range(4):
-        assert_within_weight_only_bound(y[i], values(x[i]), ((values(weight[i]) + values(offset)) * values(scale)).mT)
+        assert_within_weight_only_bound(
+            y[i], values(x[i]), ((values(weight[i]) + values(offset)) * values(scale)).mT
+        )
 
 
 def test_hifloat8(device):
@@ -30,7 +32,9 @@ def test_hifloat8(device):
     assert_within_weight_only_bound(y, values(x), (table[codes] * values(scale)).T)
 
 
-@pytest.mark.parametrize(("k", "group", "scale_shape"), [(128, 0, (256,)), (128, 0, (1,)), (128, 32, (4, 256)), (77, 64, (2, 256))])
+@pytest.mark.parametrize(
+    ("k", "group", "scale_shape"), [(128, 0, (256,)), (128, 0, (1,)), (128, 32, (4, 256)), (77, 64, (2, 256))]
+)
 def test_int4(device, k, group, scale_shape):
     x, scale, offset = halves(device, 1, k), halves(device, *scale_shape), halves(device, *scale_shape)
     codes = torch.randint(-8, 8, (k, 256), dtype=torch.int32, device=device)

@@ -51,7 +51,9 @@ def test_a_stored_table_loads(table):
         nc.load_tuning(STORED)
     table.write_bytes(STORED.read_bytes())
     _table.merge(table, [entry()])
-    assert [e for e in _table.read(table)["entries"] if e != entry()] == json.loads(STORED.read_text())["entries"]
+    assert [e for e in _table.read(table)["entries"] if e != entry()] == json.loads(STORED.read_text())[
+        "entries"
+    ]
 
 
 def test_merging_replaces_only_the_new_range(table):
@@ -70,7 +72,9 @@ def merge_many(path, n):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_writers_at_once_lose_nothing(table):
-    workers = [multiprocessing.get_context("fork").Process(target=merge_many, args=(table, n)) for n in range(4)]
+    workers = [
+        multiprocessing.get_context("fork").Process(target=merge_many, args=(table, n)) for n in range(4)
+    ]
     for worker in workers:
         worker.start()
     for worker in workers:
@@ -162,7 +166,9 @@ def test_the_command_refuses_bad_arguments(table, arguments, message, capsys):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_command_says_that_it_needs_a_gpu():
-    result = subprocess.run([sys.executable, "-m", "narrowcast", "tune", "64x64"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "narrowcast", "tune", "64x64"], capture_output=True, text=True
+    )
     assert (result.returncode, result.stdout) == (1, "")
     assert "needs a GPU" in result.stderr
 

@@ -14,7 +14,9 @@ SCHEMES = [
     *nc.PRESETS.values(),
     nc.scheme("int4_group128", zero_point=True, scale_format="fp16", block=(1, 32)),
     nc.scheme("int4_group128", block=(1, -1), zero_point=True),
-    nc.scheme("int8_group128", zero_point=True, scale_format="bf16", block=(1, 256), scale_layout="column_major"),
+    nc.scheme(
+        "int8_group128", zero_point=True, scale_format="bf16", block=(1, 256), scale_layout="column_major"
+    ),
     nc.scheme("int4_group128", block=(1, 16)),
     nc.scheme("nvfp4", scale_layout="tiled_128x4"),
 ]
@@ -74,7 +76,9 @@ def test_batches_gates_and_int8_output(device, m):
     bias = randn(96, device=device)
     expected = functional.silu(values(x) @ values(gate).mT + values(bias)) * (values(x) @ values(up).mT)
     for form in (lambda w: w, nc.prepack):
-        torch.testing.assert_close(values(nc.gated_linear(x, form(gate), form(up), bias)), expected, rtol=0.01, atol=0.02)
+        torch.testing.assert_close(
+            values(nc.gated_linear(x, form(gate), form(up), bias)), expected, rtol=0.01, atol=0.02
+        )
         codes = nc.linear(x, form(up), out_dtype=torch.int8, out_scale=0.02, out_offset=3)
         assert (values(codes) - (values(x) @ values(up).mT / 0.02 + 3)).abs().max() < 0.8
 
@@ -140,7 +144,9 @@ def test_no_copy_of_the_weight_and_the_same_bytes_each_time(m):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), [(2**19 + 1, 4112, 128), (2**19 + 1, 16, 4112), (3, 2**19 + 1, 4112)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(2**19 + 1, 4112, 128), (2**19 + 1, 16, 4112), (3, 2**19 + 1, 4112)]
+)
 def test_tensors_past_two_to_the_31(m, n, k):
     if torch.cuda.get_device_properties(0).total_memory < 24e9:
         pytest.skip("needs 24 GB")

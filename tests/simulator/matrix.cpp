@@ -27,7 +27,8 @@ uint32_t add_products(DType dtype, uint32_t sum, const Line& a, const Line& b) {
 }
 
 void require_type(DType dtype, bool ocp, bool fnuz) {
-  const bool offered = dtype == DType::e4m3fnuz ? fnuz : ocp || (dtype != DType::e4m3 && dtype != DType::e5m2);
+  const bool offered =
+      dtype == DType::e4m3fnuz ? fnuz : ocp || (dtype != DType::e4m3 && dtype != DType::e5m2);
   if (!offered) simulator::fault("the target has no matrix instruction for this type");
 }
 

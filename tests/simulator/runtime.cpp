@@ -36,13 +36,14 @@ int device_count(std::string& /*why*/) { return static_cast<int>(kTargets.size()
 Status query_facts(int device, DeviceFacts& facts) {
   const Target& target = kTargets.at(device);
   // So small that test-sized tensors reach the plans meant for large ones.
-  facts = {.name = std::string("simulated ") + target.architecture,
-           .architecture = target.architecture,
-           .multiprocessors = 2,
-           .threads_per_multiprocessor = 1024,
-           .wave_size = static_cast<int>(target.isa.wave_size),
-           .native_fp8 = target.isa.amd_fnuz ? Format::e4m3fnuz : Format::e4m3,
-           .fp8_matrix = target.isa.ptx_fp8 || (target.isa.mfma && (target.isa.amd_fnuz || target.isa.amd_ocp))};
+  facts = {
+      .name = std::string("simulated ") + target.architecture,
+      .architecture = target.architecture,
+      .multiprocessors = 2,
+      .threads_per_multiprocessor = 1024,
+      .wave_size = static_cast<int>(target.isa.wave_size),
+      .native_fp8 = target.isa.amd_fnuz ? Format::e4m3fnuz : Format::e4m3,
+      .fp8_matrix = target.isa.ptx_fp8 || (target.isa.mfma && (target.isa.amd_fnuz || target.isa.amd_ocp))};
   return {};
 }
 

@@ -166,9 +166,12 @@ NC_DEVICE uint32_t cvt_f16x2_e2m1x2([[maybe_unused]] uint32_t pair) {
   return result;
 }
 
-#define NC_MMA(shape_and_types)                                                                        \
+#define NC_MMA(shape_and_types)                                                                          \
   "mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+r"(c.word[0]), "+r"(c.word[1]), "+r"(c.word[2]), "+r"(c.word[3])                             \
+      : "+r"(c.word[0]),                                                                                 \
+        "+r"(c.word[1]),                                                                                 \
+        "+r"(c.word[2]),                                                                                 \
+        "+r"(c.word[3])                                                                                  \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1])
 
 // 16 rows by 8 columns, over 32 bytes of K.

@@ -172,10 +172,10 @@ NC_DEVICE FloatPair cvt_pk_f32_fp4([[maybe_unused]] uint32_t word) {
 template <class T>
 using Vector4 = T __attribute__((ext_vector_type(4)));
 
-#define NC_MFMA(instruction, In, Sum, a, b)                                                              \
-  c = __builtin_bit_cast(Words<4>, __builtin_amdgcn_mfma_##instruction(__builtin_bit_cast(In, a),        \
-                                                                       __builtin_bit_cast(In, b),        \
-                                                                       __builtin_bit_cast(Vector4<Sum>, c), 0, 0, 0))
+#define NC_MFMA(instruction, In, Sum, a, b)                                                               \
+  c = __builtin_bit_cast(                                                                                 \
+      Words<4>, __builtin_amdgcn_mfma_##instruction(__builtin_bit_cast(In, a), __builtin_bit_cast(In, b), \
+                                                    __builtin_bit_cast(Vector4<Sum>, c), 0, 0, 0))
 
 // 16 rows by 16 columns, over 32 bytes of K.
 NC_DEVICE Words<4> mfma([[maybe_unused]] DType dtype, [[maybe_unused]] const Words<2>& a,

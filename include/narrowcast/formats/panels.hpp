@@ -68,7 +68,8 @@ struct UnitOrder {
     uint32_t apart = word >> bits * pair & ((1 << bits) - 1) * 0x10001;
     if (format == Format::e2m1) {
       const uint32_t moved = word << 3 * pair;
-      apart = pair < 3 ? (moved >> 12 & 0x80008) | (moved >> 6 & 0x70007) : (word >> 11 & 0xC000C) | (word >> 10 & 0x30003);
+      apart = pair < 3 ? (moved >> 12 & 0x80008) | (moved >> 6 & 0x70007)
+                       : (word >> 11 & 0xC000C) | (word >> 10 & 0x30003);
     }
     return (apart & 0xFFFF) | apart >> 16 << bits;
   }

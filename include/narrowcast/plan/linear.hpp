@@ -30,7 +30,8 @@ TuningKey tuning_key(const formats::LinearProblem& problem, const DeviceFacts& f
 inline constexpr size_t kMaxLinearWorkspace = size_t{32} << 20;
 constexpr uint64_t weight_sum_bytes(uint64_t rows) { return (rows + 1) * sizeof(float); }
 
-Launch<kernels::PortableArgs> make_portable(const formats::LinearProblem& problem, const Candidate& candidate);
+Launch<kernels::PortableArgs> make_portable(const formats::LinearProblem& problem,
+                                            const Candidate& candidate);
 
 Launch<kernels::PrepackArgs> make_prepack(const formats::PrepackProblem& problem);
 
@@ -50,7 +51,8 @@ struct TensorMapSpec {
 struct HopperLaunch {
   size_t instance = 0;
   uint32_t blocks = 0;
-  std::array<TensorMapSpec, 5> maps{};  // a, both weights, out and a's scales, which the runtime encodes into `args`
+  std::array<TensorMapSpec, 5>
+      maps{};  // a, both weights, out and a's scales, which the runtime encodes into `args`
   kernels::sm90::Args args{};
   kernels::sm90::WeightSumArgs weight_sums{};  // runs first, unless it has no rows
 };

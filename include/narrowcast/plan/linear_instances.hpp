@@ -30,7 +30,8 @@ inline constexpr auto kHopperInstances = make_table<kernels::sm90::Instance>([](
     for (const auto& [tokens, channels, stages, buffers] : list)
       add({format, scaling, buffers == 0, tokens, channels, stages, buffers});
   };
-  const std::initializer_list<Tile> narrow{{16, 64, 10}, {32, 64, 8}, {32, 128, 5}, {64, 64, 12}, {64, 128, 8}};
+  const std::initializer_list<Tile> narrow{
+      {16, 64, 10}, {32, 64, 8}, {32, 128, 5}, {64, 64, 12}, {64, 128, 8}};
   const std::initializer_list<Tile> middling{{128, 32, 10, 1}, {128, 64, 8, 1}, {128, 128, 6, 1}};
   const std::initializer_list<Tile> few{{32, 64, 8}, {128, 128, 5, 2}};
 
@@ -51,29 +52,22 @@ inline constexpr auto kHopperInstances = make_table<kernels::sm90::Instance>([](
   tiles(Format::e5m2, Scaling::fine, few);
 
   using kernels::sm90::Decoding;
-  for (const Decoding decoding : {Decoding::int4, Decoding::int8, Decoding::e4m3, Decoding::e2m1, Decoding::nvfp4, Decoding::hif8}) {
+  for (const Decoding decoding :
+       {Decoding::int4, Decoding::int8, Decoding::e4m3, Decoding::e2m1, Decoding::nvfp4, Decoding::hif8}) {
     const Format format = facts_of(decoding).format;
-    const bool nibbles = formats::is_packed(format);
+    // The stages that fit beside 4-bit codes, 8-bit codes, and HiFloat8's table.
+    const int kind = formats::is_packed(format) ? 0 : format == Format::hif8 ? 2 : 1;
     for (const DType values : {DType::bf16, DType::fp16}) {
-      const auto tile = [&](int tokens, int channels, int slices, int stages) {
-        add({format, Scaling::none, tokens < 256, tokens, channels, stages, 0, decoding, values, slices});
+      const auto tile = [&](int tokens, int channels, std::array<int, 3> stages) {
+        add({format, Scaling::none, tokens < 256, tokens, channels, stages[kind], 0, decoding, values,
+             128 / channels});
       };
-      tile(16, 64, 2, nibbles ? 5 : 3);
-      tile(32, 128, 1, nibbles ? 5 : 3);
-      tile(256, 128, 1, decoding == Decoding::hif8 ? 4 : 5);
-      if (values == DType::fp16) continue;
-      tile(128, 128, 1, decoding == Decoding::hif8 ? 3 : 4);
-      if (decoding > Decoding::int8) continue;
-      tile(16, 64, 4, nibbles ? 5 : 3);
-      tile(16, 64, 1, nibbles ? 7 : 7);
-      tile(16, 128, 1, nibbles ? 6 : 4);
-      tile(16, 128, 2, nibbles ? 6 : 4);
-      tile(32, 64, 2, nibbles ? 3 : 3);
-      tile(32, 64, 2, nibbles ? 7 : 6);
-      tile(32, 128, 2, nibbles ? 5 : 3);
-      tile(64, 128, 1, nibbles ? 7 : 6);
-      tile(64, 64, 2, 4);
-      tile(128, 64, 1, nibbles ? 5 : 5);
+      tile(16, 64, {5, 3, 3});
+      tile(32, 64, {3, 3, 5});
+      tile(32, 128, {5, 3, 3});
+      tile(64, 128, {7, 6, 5});
+      tile(128, 128, {4, 4, 3});
+      tile(256, 128, {5, 5, 4});
     }
   }
 });

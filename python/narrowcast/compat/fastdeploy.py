@@ -162,24 +162,50 @@ _E4M3 = torch.float8_e4m3fn
 
 
 def tune_cutlass_fp8_fp8_half_gemm_fused(
-    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+    ns: Iterable[int],
+    ks: Iterable[int],
+    m_min: int = 32,
+    m_max: int = 32768,
+    *,
+    dtype: torch.dtype = _E4M3,
+    **options: Any,
 ) -> list[nc.Tuned]:
     return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _TENSOR[dtype], options)
 
 
 def tune_cutlass_fp8_fp8_fp8_dual_gemm_fused(
-    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+    ns: Iterable[int],
+    ks: Iterable[int],
+    m_min: int = 32,
+    m_max: int = 32768,
+    *,
+    dtype: torch.dtype = _E4M3,
+    **options: Any,
 ) -> list[nc.Tuned]:
-    return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _TENSOR[dtype], {"gated": True, "out_dtype": dtype, **options})
+    return _tune(
+        ns, ks, m_min, m_max, _TENSOR[dtype], _TENSOR[dtype], {"gated": True, "out_dtype": dtype, **options}
+    )
 
 
 def tune_per_channel_fp8_gemm_fused(
-    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+    ns: Iterable[int],
+    ks: Iterable[int],
+    m_min: int = 32,
+    m_max: int = 32768,
+    *,
+    dtype: torch.dtype = _E4M3,
+    **options: Any,
 ) -> list[nc.Tuned]:
     return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _CHANNEL[dtype], options)
 
 
 def tune_blockwise_fp8_gemm_fused(
-    ns: Iterable[int], ks: Iterable[int], m_min: int = 32, m_max: int = 32768, *, dtype: torch.dtype = _E4M3, **options: Any
+    ns: Iterable[int],
+    ks: Iterable[int],
+    m_min: int = 32,
+    m_max: int = 32768,
+    *,
+    dtype: torch.dtype = _E4M3,
+    **options: Any,
 ) -> list[nc.Tuned]:
     return _tune(ns, ks, m_min, m_max, _GROUP[dtype], _TILE[dtype], options)

@@ -11,7 +11,11 @@ from narrowcast._checks import check_values, describe
 hifloat8 = "hifloat8"
 
 _GROUPS = (16, 32, 64, 128, 256)
-_SCALE_FORMATS: dict[torch.dtype, Any] = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_SCALE_FORMATS: dict[torch.dtype, Any] = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+}
 
 
 def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
@@ -19,7 +23,9 @@ def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Te
     if not isinstance(weight, Tensor) or weight.dtype != torch.int32:
         raise TypeError(f"weight is {describe(weight)}; it must be a torch.int32 tensor")
     if weight.dim() == 0 or weight.shape[-1] % 8:
-        raise ValueError(f"weight has shape {list(weight.shape)}; to pack int4, its last size must be a multiple of 8")
+        raise ValueError(
+            f"weight has shape {list(weight.shape)}; to pack int4, its last size must be a multiple of 8"
+        )
     if ((weight < -8) | (weight > 7)).any():
         raise ValueError("weight has values outside -8 to 7, which int4 cannot hold")
     nibbles = (weight & 0xF).to(torch.uint8)
@@ -85,10 +91,14 @@ def npu_weight_quant_batchmatmul(
     codes, format = _codes(weight, weight_dtype)
     k, n, size = weight.shape[-2], codes.shape[-2], antiquant_group_size
     if size < 0 or (0 < size < k and size not in _GROUPS):
-        raise ValueError(f"antiquant_group_size is {size}; it must be 0 or one of {', '.join(map(str, _GROUPS))}")
+        raise ValueError(
+            f"antiquant_group_size is {size}; it must be 0 or one of {', '.join(map(str, _GROUPS))}"
+        )
     groups = -(-k // size) if 0 < size < k else 1
     scale = _by_channel("antiquant_scale", antiquant_scale, groups, n)
-    offset = None if antiquant_offset is None else _by_channel("antiquant_offset", antiquant_offset, groups, n)
+    offset = (
+        None if antiquant_offset is None else _by_channel("antiquant_offset", antiquant_offset, groups, n)
+    )
     block = (1, size if groups > 1 else -1)
     scheme = nc.Scheme(format, block, _SCALE_FORMATS[scale.dtype], scale_layout="column_major")
     w = nc.Quantized(codes, scale, scheme, offset=offset, columns=k)
@@ -100,4 +110,6 @@ def npu_weight_quant_batchmatmul(
             raise ValueError("quant_offset was given without quant_scale; pass both, or neither")
         return nc.linear(x, w, bias)
     check_values("quant_scale", quant_scale)
-    return nc.linear(x, w, bias, out_dtype=torch.int8, out_scale=1 / quant_scale.float(), out_offset=quant_offset)
+    return nc.linear(
+        x, w, bias, out_dtype=torch.int8, out_scale=1 / quant_scale.float(), out_offset=quant_offset
+    )

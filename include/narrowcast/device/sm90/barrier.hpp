@@ -107,7 +107,8 @@ class Barrier {
   }
 
   NC_DEVICE void expect(uint32_t bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
   }
 
   NC_DEVICE void arrive_expecting(uint32_t bytes) {
@@ -125,8 +126,8 @@ class Barrier {
 
   static NC_DEVICE void wait(uint32_t address, uint32_t parity) {
     asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::
-            "r"(address),
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+        "again; }" ::"r"(address),
         "r"(parity)
         : "memory");
   }
@@ -134,8 +135,12 @@ class Barrier {
   // Whether `wait` would return at once. If so, it need not be called.
   static NC_DEVICE bool test(uint32_t address, uint32_t parity) {
     uint32_t ended = 0;
-    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
-                 : "=r"(ended) : "r"(address), "r"(parity) : "memory");
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, "
+        "done; }"
+        : "=r"(ended)
+        : "r"(address), "r"(parity)
+        : "memory");
     return ended != 0;
   }
 

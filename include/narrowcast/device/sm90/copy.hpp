@@ -47,8 +47,11 @@ NC_DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
 }
 
 NC_DEVICE void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& barrier, uint64_t policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
 }
 
 // To the same place, and the same barrier, in both blocks of a cluster of two.
@@ -64,10 +67,9 @@ NC_DEVICE void load_box_for_pair(void* to, const void* map, Corner at, Barrier& 
 NC_DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 NC_DEVICE void store_box(const void* map, Corner at, const void* from) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map),
-      "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(shared_address(from))
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map),
+               "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(shared_address(from))
+               : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
@@ -79,7 +81,11 @@ NC_DEVICE void wait_for_stores() {
 
 // A branch in place of `wanted` would cost each copy about 90 cycles.
 NC_DEVICE void copy_word(void* to, const void* from, bool wanted) {
-  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(shared_address(to)), "l"(from), "r"(uint32_t{wanted}) : "memory");
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted cp.async.ca.shared.global [%0], [%1], 4; }" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(uint32_t{wanted})
+      : "memory");
 }
 
 NC_DEVICE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }

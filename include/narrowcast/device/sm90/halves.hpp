@@ -24,22 +24,26 @@ struct Halves {
   NC_DEVICE Halves twice(int half) const {
     Halves result{};
     if (half == 0) {
-      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(result.bits) : "r"(bits));
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }"
+          : "=r"(result.bits)
+          : "r"(bits));
     } else {
-      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(result.bits) : "r"(bits));
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }"
+          : "=r"(result.bits)
+          : "r"(bits));
     }
     return result;
   }
 
-#define NC_OPERATOR(symbol, instruction) \
-  NC_DEVICE Halves operator symbol(Halves other) const { \
-    Halves result{}; \
-    if constexpr (T == DType::bf16) { \
+#define NC_OPERATOR(symbol, instruction)                                                          \
+  NC_DEVICE Halves operator symbol(Halves other) const {                                          \
+    Halves result{};                                                                              \
+    if constexpr (T == DType::bf16) {                                                             \
       asm(instruction ".rn.bf16x2 %0, %1, %2;" : "=r"(result.bits) : "r"(bits), "r"(other.bits)); \
-    } else { \
-      asm(instruction ".rn.f16x2 %0, %1, %2;" : "=r"(result.bits) : "r"(bits), "r"(other.bits)); \
-    } \
-    return result; \
+    } else {                                                                                      \
+      asm(instruction ".rn.f16x2 %0, %1, %2;" : "=r"(result.bits) : "r"(bits), "r"(other.bits));  \
+    }                                                                                             \
+    return result;                                                                                \
   }
   NC_OPERATOR(+, "add")
   NC_OPERATOR(-, "sub")
@@ -49,7 +53,9 @@ struct Halves {
   NC_DEVICE Halves fma(Halves factor, Halves addend) const {
     Halves result{};
     if constexpr (T == DType::bf16) {
-      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result.bits) : "r"(bits), "r"(factor.bits), "r"(addend.bits));
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+          : "=r"(result.bits)
+          : "r"(bits), "r"(factor.bits), "r"(addend.bits));
     } else {
       asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result.bits) : "r"(bits), "r"(factor.bits), "r"(addend.bits));
     }

@@ -50,23 +50,37 @@ NC_DEVICE void wait_for_products() {
 // The sums come after the other operands, so that each width's list extends the one before.
 #define NC_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define NC_NAMES_32 NC_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define NC_NAMES_64 NC_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define NC_NAMES_112 NC_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-  ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define NC_NAMES_64 \
+  NC_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define NC_NAMES_112                                                                     \
+  NC_NAMES_64                                                                            \
+      ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+      ", %51, %52, %53, %54, %55, %56, %57, %58"
 #define NC_NAMES_128 NC_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
-#define NC_NAMES_256 NC_NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
-#define NC_EIGHT(i) "+r"(d[i]), "+r"(d[(i) + 1]), "+r"(d[(i) + 2]), "+r"(d[(i) + 3]), "+r"(d[(i) + 4]), "+r"(d[(i) + 5]), "+r"(d[(i) + 6]), "+r"(d[(i) + 7])
+#define NC_NAMES_256                                                                                         \
+  NC_NAMES_128                                                                                               \
+      ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, "    \
+      "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, " \
+      "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, "     \
+      "%121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define NC_EIGHT(i)                                                                                     \
+  "+r"(d[i]), "+r"(d[(i) + 1]), "+r"(d[(i) + 2]), "+r"(d[(i) + 3]), "+r"(d[(i) + 4]), "+r"(d[(i) + 5]), \
+      "+r"(d[(i) + 6]), "+r"(d[(i) + 7])
 #define NC_SUMS_16 NC_EIGHT(0)
 #define NC_SUMS_32 NC_SUMS_16, NC_EIGHT(8)
 #define NC_SUMS_64 NC_SUMS_32, NC_EIGHT(16), NC_EIGHT(24)
 #define NC_SUMS_112 NC_SUMS_64, NC_EIGHT(32), NC_EIGHT(40), NC_EIGHT(48)
 #define NC_SUMS_128 NC_SUMS_112, NC_EIGHT(56)
-#define NC_SUMS_256 NC_SUMS_128, NC_EIGHT(64), NC_EIGHT(72), NC_EIGHT(80), NC_EIGHT(88), NC_EIGHT(96), NC_EIGHT(104), NC_EIGHT(112), NC_EIGHT(120)
+#define NC_SUMS_256                                                                                 \
+  NC_SUMS_128, NC_EIGHT(64), NC_EIGHT(72), NC_EIGHT(80), NC_EIGHT(88), NC_EIGHT(96), NC_EIGHT(104), \
+      NC_EIGHT(112), NC_EIGHT(120)
 
-#define NC_WGMMA(n, types, signs) \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k32." types " {" NC_NAMES_##n "}, %0, %1, add" signs "; }" : "+l"(rows), "+l"(columns), "+r"(add), NC_SUMS_##n)
+#define NC_WGMMA(n, types, signs)                                                                            \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k32." types \
+               " {" NC_NAMES_##n "}, %0, %1, add" signs "; }"                                                \
+               : "+l"(rows), "+l"(columns), "+r"(add), NC_SUMS_##n)
 
-#define NC_WGMMA_OF_WIDTH(n) \
+#define NC_WGMMA_OF_WIDTH(n)                                                                 \
   if constexpr (Columns == (n) && F == Format::e4m3) NC_WGMMA(n, "f32.e4m3.e4m3", ", 1, 1"); \
   if constexpr (Columns == (n) && F == Format::e5m2) NC_WGMMA(n, "f32.e5m2.e5m2", ", 1, 1"); \
   if constexpr (Columns == (n) && F == Format::int8) NC_WGMMA(n, "s32.s8.s8", "")
@@ -83,21 +97,26 @@ NC_DEVICE void start_product(Accumulator<Columns>& d, uint64_t rows, uint64_t co
 }
 
 // Two 64-bit operands hold the four registers, so that the sums keep their numbers.
-#define NC_WGMMA_FROM_REGISTERS(n, types) \
-  asm volatile("{ .reg .b32 r<4>; mov.b64 {r0, r1}, %0; mov.b64 {r2, r3}, %2; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NC_NAMES_##n "}, {r0, r1, r2, r3}, %1, 1, 1, 1, 0; }" : "+l"(low), "+l"(columns), "+l"(high), NC_SUMS_##n)
+#define NC_WGMMA_FROM_REGISTERS(n, types)                                                                  \
+  asm volatile(                                                                                            \
+      "{ .reg .b32 r<4>; mov.b64 {r0, r1}, %0; mov.b64 {r2, r3}, %2; wgmma.mma_async.sync.aligned.m64n" #n \
+      "k16.f32." types " {" NC_NAMES_##n "}, {r0, r1, r2, r3}, %1, 1, 1, 1, 0; }"                          \
+      : "+l"(low), "+l"(columns), "+l"(high), NC_SUMS_##n)
 
-#define NC_WGMMA_HALVES_OF_WIDTH(n) \
+#define NC_WGMMA_HALVES_OF_WIDTH(n)                                                          \
   if constexpr (Columns == (n) && T == DType::bf16) NC_WGMMA_FROM_REGISTERS(n, "bf16.bf16"); \
   if constexpr (Columns == (n) && T == DType::fp16) NC_WGMMA_FROM_REGISTERS(n, "f16.f16")
 
-// Starts d += rows x columns on 16-bit values. Register 2c + h of lane l in warp w holds row 16w + l / 4 + 8h,
-// at k = 8c + 2(l % 4) and the next. The registers must not change until the product is done.
+// Starts d += rows x columns on 16-bit values. Register 2c + h of lane l in warp w holds row 16w + l / 4 +
+// 8h, at k = 8c + 2(l % 4) and the next. The registers must not change until the product is done.
 template <DType T, int Columns>
 NC_DEVICE void start_product(Accumulator<Columns>& d, const uint32_t* rows, uint64_t columns) {
   static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 128 || Columns == 256);
   uint64_t low = 0;
   uint64_t high = 0;
-  asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};" : "=l"(low), "=l"(high) : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));
+  asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};"
+      : "=l"(low), "=l"(high)
+      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));
   NC_WGMMA_HALVES_OF_WIDTH(16);
   NC_WGMMA_HALVES_OF_WIDTH(32);
   NC_WGMMA_HALVES_OF_WIDTH(64);

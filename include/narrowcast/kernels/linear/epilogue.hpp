@@ -55,7 +55,9 @@ struct Strip {
   uint32_t end;     // of the tile's tokens
 
   // Past the end it repeats the last, so that only stores need a test.
-  NC_DEVICE uint32_t token(int index) const { return formats::smaller(first_token + index * stride, end - 1); }
+  NC_DEVICE uint32_t token(int index) const {
+    return formats::smaller(first_token + index * stride, end - 1);
+  }
 };
 
 template <DType T, int N>
@@ -64,8 +66,10 @@ NC_DEVICE void store_strip_as(const formats::LinearProblem& problem, const Tile&
   constexpr uint32_t kSize = size_of(T);
   const uint32_t column = tile.channel + strip.channel;
   const uint32_t count = formats::smaller(4U, problem.n - column);
-  std::byte* first = problem.out.at(tile.batch * problem.m + tile.token + strip.first_token, uint64_t{column} * kSize);
-  const bool whole = count == 4 && device::is_aligned(first, 4 * kSize) && problem.out.row_bytes % (4 * kSize) == 0;
+  std::byte* first =
+      problem.out.at(tile.batch * problem.m + tile.token + strip.first_token, uint64_t{column} * kSize);
+  const bool whole =
+      count == 4 && device::is_aligned(first, 4 * kSize) && problem.out.row_bytes % (4 * kSize) == 0;
   const auto each = [&](auto store) {
     NC_UNROLL
     for (int i = 0; i < N / 4; ++i) {
@@ -77,7 +81,8 @@ NC_DEVICE void store_strip_as(const formats::LinearProblem& problem, const Tile&
   each([count](std::byte* address, const auto& words) {
     NC_UNROLL
     for (uint32_t i = 0; i < 4; ++i) {
-      if (i < count) device::store_bits(address + i * kSize, kSize, words.word[i * kSize / 4] >> (i * kSize % 4 * 8));
+      if (i < count)
+        device::store_bits(address + i * kSize, kSize, words.word[i * kSize / 4] >> (i * kSize % 4 * 8));
     }
   });
 }
@@ -102,7 +107,8 @@ NC_DEVICE void write_tile(const formats::LinearProblem& problem, const Tile& til
                           Terms<Tokens, Channels>& terms, uint32_t thread, uint32_t threads, Read read) {
   const uint32_t halved = problem.gated ? 1 : 0;
   Strip strip{4 * thread % Channels & (Channels - 1) >> halved, (thread << halved) / (Channels / 4),
-              (threads << halved) / (Channels / 4), formats::smaller<uint32_t>(Tokens, problem.m - tile.token)};
+              (threads << halved) / (Channels / 4),
+              formats::smaller<uint32_t>(Tokens, problem.m - tile.token)};
   if (tile.channel + strip.channel >= problem.n) return;
   const auto visit_biased = [&](uint32_t channel, auto visit) {
     Quad sums[Batch];
@@ -118,7 +124,8 @@ NC_DEVICE void write_tile(const formats::LinearProblem& problem, const Tile& til
     float out[4 * Batch];
     visit_biased(strip.channel, [&](int i, float value) { out[i] = value; });
     activate(problem.activation, out);
-    if (problem.gated) visit_biased(strip.channel + Channels / 2, [&](int i, float value) { out[i] *= value; });
+    if (problem.gated)
+      visit_biased(strip.channel + Channels / 2, [&](int i, float value) { out[i] *= value; });
     if (size_of(problem.out_dtype) == 1) {
       NC_UNROLL
       for (int i = 0; i < 4 * Batch; ++i) out[i] = terms.output.load(strip.channel + i % 4).apply(out[i]);

@@ -23,7 +23,8 @@ NC_DEVICE void move_word(const formats::PrepackProblem& problem, uint64_t index)
   const formats::UnitOrder order{problem.plain.format};
   const uint64_t unit = formats::is_packed(order.format) ? index / 512 : index / 1024;
   const auto panel = static_cast<uint32_t>(unit / problem.packed.panels.units);
-  const auto first_column = static_cast<uint32_t>(unit - uint64_t{panel} * problem.packed.panels.units) * formats::kUnitColumns;
+  const auto first_column =
+      static_cast<uint32_t>(unit - uint64_t{panel} * problem.packed.panels.units) * formats::kUnitColumns;
   const PanelRow first = PanelRow::first_of(problem, panel);
   std::byte* address = problem.packed.data.data + 4 * index;
   uint32_t word = problem.unpack ? device::load<uint32_t>(address) : 0;
@@ -49,14 +50,19 @@ NC_DEVICE void move_scale(const formats::PrepackProblem& problem, uint64_t index
   const formats::Operand& plain = problem.plain;
   const formats::Operand& packed = problem.packed;
   const auto panel = static_cast<uint32_t>(index / formats::kPanelRows / packed.panels.groups);
-  const auto group = static_cast<uint32_t>(index / formats::kPanelRows - uint64_t{panel} * packed.panels.groups);
+  const auto group =
+      static_cast<uint32_t>(index / formats::kPanelRows - uint64_t{panel} * packed.panels.groups);
   const PanelRow first = PanelRow::first_of(problem, panel);
-  const formats::Cell cell{first.row + static_cast<uint32_t>(index % formats::kPanelRows), group << plain.column_shift};
-  const auto move = [&](const formats::Array& of_plain, uint64_t at, const formats::Array& of_packed, uint64_t place) {
+  const formats::Cell cell{first.row + static_cast<uint32_t>(index % formats::kPanelRows),
+                           group << plain.column_shift};
+  const auto move = [&](const formats::Array& of_plain, uint64_t at, const formats::Array& of_packed,
+                        uint64_t place) {
     if (!of_plain) return;
     const bool inside = cell.row < problem.n && cell.column < problem.k;
-    if (!problem.unpack) return device::store_element(of_packed, place, inside ? device::load_element(of_plain, at) : 0);
-    if (inside && problem.gives_back(first.batch, cell.row)) device::store_element(of_plain, at, device::load_element(of_packed, place));
+    if (!problem.unpack)
+      return device::store_element(of_packed, place, inside ? device::load_element(of_plain, at) : 0);
+    if (inside && problem.gives_back(first.batch, cell.row))
+      device::store_element(of_plain, at, device::load_element(of_packed, place));
   };
   move(plain.scale, plain.scale_index(first.batch, cell), packed.scale, index);
   move(plain.shift, plain.scale_index(first.batch, cell), packed.shift, index);

@@ -15,13 +15,15 @@ namespace narrowcast::kernels {
 using Piece = device::Words<4>;
 
 // Padding makes every pair safe to read.
-NC_DEVICE Piece gather_piece(const formats::Operand& operand, uint32_t batch, formats::Cell cell, uint32_t elements) {
+NC_DEVICE Piece gather_piece(const formats::Operand& operand, uint32_t batch, formats::Cell cell,
+                             uint32_t elements) {
   const formats::UnitOrder order{operand.format};
   uint64_t low = 0;
   uint64_t high = 0;
   NC_NO_UNROLL
   for (uint32_t i = 0; i < elements; i += 2, cell.column += 2) {
-    const uint64_t codes = order.gather(order.place_of(cell).pair, device::load<uint32_t>(operand.word_at(batch, cell)));
+    const uint64_t codes =
+        order.gather(order.place_of(cell).pair, device::load<uint32_t>(operand.word_at(batch, cell)));
     low |= i < 8 ? codes << i * operand.bits() : 0;
     high |= i < 8 ? 0 : codes << i % 8 * 8;
   }

@@ -54,13 +54,15 @@ struct Instance {
   int tokens;
   int channels;
   int stages;
-  int buffers = 0;  // of each warp, for patches on their way out
+  int buffers = 0;                     // of each warp, for patches on their way out
   Decoding decoding = Decoding::none;  // these three are for weight-only kernels
   DType values = DType::none;
   int slices = 1;
 
   // Of K, in each stage.
-  constexpr uint32_t depth() const { return decoding != Decoding::none && !narrow ? kStep / 2 : kStep * slices; }
+  constexpr uint32_t depth() const {
+    return decoding != Decoding::none && !narrow ? kStep / 2 : kStep * slices;
+  }
 };
 
 struct alignas(64) TensorMap {

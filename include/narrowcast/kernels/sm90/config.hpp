@@ -58,7 +58,8 @@ struct Config {
 
   struct Storage {
     Stage stages[Stages];
-    std::byte patches[Narrow ? 1 : kConsumers / 32 * Buffers][Narrow ? 16 : kPatchRows * formats::smaller(128U, 4 * patch_columns(Channels))];
+    std::byte patches[Narrow ? 1 : kConsumers / 32 * Buffers]
+                     [Narrow ? 16 : kPatchRows * formats::smaller(128U, 4 * patch_columns(Channels))];
     ScaleGroup scales[kScaleGroups];
     Terms<Tokens, Channels> terms;
     Tile tile;  // that the terms belong to

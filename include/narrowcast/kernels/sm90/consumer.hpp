@@ -43,7 +43,8 @@ class Consumer {
       : tokens(&storage.stages[0].tokens),
         channels(&storage.stages[0].tokens + 1),
         full_(storage.full[0].address()),
-        empty_(hw::address_in(C::kNarrow || !schedule.paired() ? schedule.rank : seat.lane % 2, storage.empty)),
+        empty_(
+            hw::address_in(C::kNarrow || !schedule.paired() ? schedule.rank : seat.lane % 2, storage.empty)),
         releases_(seat.lane < (schedule.paired() ? 2 : 1)) {
     if constexpr (C::kWeightOnly) {
       tokens.move(seat.slice() * C::kSliceUnits * C::kTokens * kStep);
@@ -61,13 +62,16 @@ class Consumer {
   NC_DEVICE uint32_t advance() {
     const uint32_t left = empty_;
     cursor_.advance();
-    const int stages = cursor_.stage == 0 ? 1 - C::kStages : 1;
-    tokens.move(stages * static_cast<int>(sizeof(typename C::Stage)));
-    channels.move(stages * static_cast<int>(sizeof(typename C::Stage)));
-    full_ += stages * sizeof(hw::Barrier);
-    empty_ += stages * sizeof(hw::Barrier);
+    tokens.move(moved_bytes());
+    channels.move(moved_bytes());
+    full_ += moved_stages() * sizeof(hw::Barrier);
+    empty_ += moved_stages() * sizeof(hw::Barrier);
     return left;
   }
+
+  // By the last `advance`.
+  NC_DEVICE int moved_stages() const { return cursor_.stage == 0 ? 1 - C::kStages : 1; }
+  NC_DEVICE int moved_bytes() const { return moved_stages() * static_cast<int>(sizeof(typename C::Stage)); }
 
   // Both producers of a pair write to the stage, so both must hear.
   NC_DEVICE void release(uint32_t stage) const {

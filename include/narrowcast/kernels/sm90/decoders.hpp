@@ -31,7 +31,7 @@ struct Decoder<Decoding::int4, T> : PlainDecoder {
   static constexpr Halves kBase = Halves::power_of_two(T == DType::fp16 ? 8 : 7);
 
   static NC_DEVICE Halves prepare(Halves whole) { return whole - Halves{kBase.bits | 0x80008}; }
-  static NC_DEVICE Halves pair(uint32_t word, int index, Halves whole) {
+  static NC_DEVICE Halves pair(uint32_t word, int index, Halves whole = prepare({})) {
     return Halves{hw::mask_and_flip(word >> 4 * index, 0xF000F, kBase.bits | 0x80008)} + whole;
   }
 };
@@ -43,7 +43,7 @@ struct Decoder<Decoding::int8, DType::fp16> : PlainDecoder {
   static constexpr Halves kBase = Halves::power_of_two(4);
 
   static NC_DEVICE Halves prepare(Halves whole) { return whole - Halves{kBase.bits | 0x800080}; }
-  static NC_DEVICE Halves pair(uint32_t word, int index, Halves whole) {
+  static NC_DEVICE Halves pair(uint32_t word, int index, Halves whole = prepare({})) {
     return Halves{hw::mask_and_flip(word >> 8 * index, 0xFF00FF, kBase.bits | 0x800080)} + whole;
   }
 };
@@ -56,9 +56,12 @@ struct Decoder<Decoding::int8, DType::bf16> : PlainDecoder {
   static constexpr Halves kBase = Halves::power_of_two(7);
 
   static NC_DEVICE Halves prepare(Halves whole) { return whole; }
-  static NC_DEVICE Halves pair(uint32_t word, int index, Halves whole) {
-    const auto on_base = [&](uint32_t mask) { return Halves{hw::mask_and_flip(word >> 8 * index, mask, kBase.bits)}; };
-    return on_base(0x7F007F) - on_base(0x800080) + whole;
+  static NC_DEVICE Halves pair(uint32_t word, int index, Halves whole) { return pair(word, index) + whole; }
+  static NC_DEVICE Halves pair(uint32_t word, int index) {
+    const auto on_base = [&](uint32_t mask) {
+      return Halves{hw::mask_and_flip(word >> 8 * index, mask, kBase.bits)};
+    };
+    return on_base(0x7F007F) - on_base(0x800080);
   }
 };
 
@@ -92,7 +95,8 @@ NC_DEVICE hw::Halves<T> tiny_fp4(uint32_t word, int index) {
     return {hw::mask_and_flip(word >> (4 - kUp), 0xC000C0 << kUp, top)};
   }
   const uint32_t moved = word << 3 * index;
-  return {kUp == 0 ? moved & (kSigns | 0x1C001C0) : hw::mask_and_flip(moved << kUp, 0x1C001C0 << kUp, moved & kSigns)};
+  return {kUp == 0 ? moved & (kSigns | 0x1C001C0)
+                   : hw::mask_and_flip(moved << kUp, 0x1C001C0 << kUp, moved & kSigns)};
 }
 
 template <DType T>
@@ -125,7 +129,8 @@ struct Decoder<Decoding::hif8, T> : PlainDecoder {
       const uint32_t value = hw::Halves<T>::of(formats::hif8::decode(code), 0).bits;
       NC_UNROLL
       for (uint32_t i = 0; i < 8; ++i)
-        reinterpret_cast<device::Words<4>*>(table)[8 * code + (code + i) % 8] = {{value, value, value, value}};
+        reinterpret_cast<device::Words<4>*>(table)[8 * code + (code + i) % 8] = {
+            {value, value, value, value}};
     }
   }
 

@@ -24,7 +24,8 @@ class DirectOutput {
     storage_.terms_full.wait(terms_parity_);
     terms_parity_ ^= 1;
     const Tile tile = storage_.tile;
-    const Affine channels[]{storage_.terms.channel.load(seat_.row(0, 0)), storage_.terms.channel.load(seat_.row(0, 2))};
+    const Affine channels[]{storage_.terms.channel.load(seat_.row(0, 0)),
+                            storage_.terms.channel.load(seat_.row(0, 2))};
     hw::sync_warp();
     if (seat_.lane == 0) storage_.terms_empty.arrive();
     const uint32_t channel = tile.channel + seat_.row(0, 0);
@@ -36,7 +37,8 @@ class DirectOutput {
       activate(problem_.activation, patch);
       const uint32_t token = tile.token + seat_.column(index * kValues);
       const int tokens = channel < problem_.n ? static_cast<int>(problem_.m - token) : 0;
-      std::byte* to = problem_.out.at(tile.batch * problem_.m + token, uint64_t{channel} * size_of(problem_.out_dtype));
+      std::byte* to =
+          problem_.out.at(tile.batch * problem_.m + token, uint64_t{channel} * size_of(problem_.out_dtype));
       if (problem_.out_dtype == DType::bf16) {
         store<DType::bf16>(patch, to, tokens);
       } else if (problem_.out_dtype == DType::fp16) {
@@ -69,7 +71,8 @@ class DirectOutput {
       const float high = patch[i / 2 * 4 + i % 2 + 2];
       if (token >= tokens) continue;
       if constexpr (T == DType::fp32) {
-        device::store(to + token * problem_.out.row_bytes, device::Words<2>{{formats::bits_of(low), formats::bits_of(high)}});
+        device::store(to + token * problem_.out.row_bytes,
+                      device::Words<2>{{formats::bits_of(low), formats::bits_of(high)}});
       } else {
         device::store(to + token * problem_.out.row_bytes, device::narrow_pair<T>(low, high));
       }

@@ -30,7 +30,8 @@ class MainLoop {
 
  private:
   static NC_DEVICE float as_float(uint32_t sum) {
-    return C::kFormat == Format::int8 ? static_cast<float>(static_cast<int32_t>(sum)) : formats::float_of(sum);
+    return C::kFormat == Format::int8 ? static_cast<float>(static_cast<int32_t>(sum))
+                                      : formats::float_of(sum);
   }
 
   NC_DEVICE void start(Accumulator& accumulator, int chunk, bool add) {
@@ -53,12 +54,19 @@ class MainLoop {
       NC_UNROLL
       for (int chunk = 0; chunk < C::kChunks; ++chunk) start(accumulators[chunk], chunk, true);
       hw::commit_products();
-      hw::wait_for_products<1>();
-      if (step > 0) ring_.release(previous);
-      previous = ring_.advance();
+      if constexpr (C::kNarrow) {
+        // Memory sets the pace, so the stage goes back as soon as it can.
+        const uint32_t stage = ring_.advance();
+        hw::wait_for_products<0>();
+        ring_.release(stage);
+      } else {
+        hw::wait_for_products<1>();
+        if (step > 0) ring_.release(previous);
+        previous = ring_.advance();
+      }
     }
     hw::wait_for_products<0>();
-    ring_.release(previous);
+    if constexpr (!C::kNarrow) ring_.release(previous);
     NC_UNROLL
     for (int chunk = 0; chunk < C::kChunks; ++chunk) {
       hw::pin(accumulators[chunk]);

@@ -11,7 +11,8 @@ namespace narrowcast::kernels::sm90 {
 
 // The sums of `Batch` tokens over the cluster's blocks and their slices, with eight loads in flight.
 template <class C, int Batch, uint32_t Pitch>
-NC_DEVICE void add_over_cluster(const float* column, const Strip& strip, uint32_t cluster, Quad (&sums)[Batch]) {
+NC_DEVICE void add_over_cluster(const float* column, const Strip& strip, uint32_t cluster,
+                                Quad (&sums)[Batch]) {
   constexpr int kRanks = Batch == 4 ? 2 : 4;
   NC_UNROLL
   for (Quad& sum : sums) sum = {};
@@ -54,12 +55,14 @@ NC_DEVICE void write_narrow(typename C::Storage& storage, const Schedule<C>& sch
   const uint32_t thread = (seat.warp * cluster + schedule.rank) * 32 + seat.lane;
   constexpr int kBatch = formats::larger(formats::smaller(C::kTokens / 16 / C::kSlices, 4), 1);
   const auto read = [&](const Strip& strip, uint32_t channel, Quad(&quads)[kBatch]) {
-    if (cluster * C::kSlices > 1) return add_over_cluster<C, kBatch, kPitch>(laid_out + channel, strip, cluster, quads);
+    if (cluster * C::kSlices > 1)
+      return add_over_cluster<C, kBatch, kPitch>(laid_out + channel, strip, cluster, quads);
     NC_UNROLL
     for (int i = 0; i < kBatch; ++i)
       quads[i] = *reinterpret_cast<const Quad*>(laid_out + strip.token(i) * kPitch + channel);
   };
-  write_tile<C::kShifted, kBatch>(schedule.args.problem, schedule.first, storage.terms, thread, C::kConsumers * cluster, read);
+  write_tile<C::kShifted, kBatch>(schedule.args.problem, schedule.first, storage.terms, thread,
+                                  C::kConsumers * cluster, read);
   // No block may leave while another reads its memory.
   if (cluster == 1) return;
   hw::cluster_arrive_relaxed();

@@ -1,4 +1,5 @@
-// What the Hopper matmuls share: a block's schedule, and the ring of stages from its producers to its consumers.
+// What the Hopper matmuls share: a block's schedule, and the ring of stages from its producers to its
+// consumers.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +17,9 @@ namespace hw = device::sm90;
 inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
 
 // Two blocks on a multiprocessor let the next kernel's prefetch overlap this one.
-constexpr int resident_blocks(size_t shared_bytes) { return shared_bytes <= kMaxSharedBytes / 2 - 512 ? 2 : 1; }
+constexpr int resident_blocks(size_t shared_bytes) {
+  return shared_bytes <= kMaxSharedBytes / 2 - 512 ? 2 : 1;
+}
 
 NC_DEVICE hw::Corner corner_of(const formats::Operand& operand, uint32_t batch, uint32_t row, uint32_t box) {
   return {box * kStep, row, operand.batch_bytes == 0 ? 0 : batch};

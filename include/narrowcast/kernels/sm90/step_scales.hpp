@@ -1,5 +1,5 @@
-// Block scales, from memory to the sums that they multiply. They have a ring of their own, in groups of steps,
-// so that a row's scales come a sector at a time and long before they are needed.
+// Block scales, from memory to the sums that they multiply. They have a ring of their own, in groups of
+// steps, so that a row's scales come a sector at a time and long before they are needed.
 #pragma once
 
 #include <cstdint>
@@ -47,7 +47,8 @@ class ScaleLoader {
     } else if (lane_ == 0) {
       const uint32_t row = problem.a.scale_row(tile.batch, tile.token);
       storage_.scales_full[group_.stage].expect(sizeof(float) * kScaleSteps * C::kTokens);
-      hw::load_box(group.tokens, &schedule_.args.a_scales, box == ScaleBox::by_token ? hw::Corner{step, row, 0} : hw::Corner{row, step, 0},
+      hw::load_box(group.tokens, &schedule_.args.a_scales,
+                   box == ScaleBox::by_token ? hw::Corner{step, row, 0} : hw::Corner{row, step, 0},
                    storage_.scales_full[group_.stage], hw::cache_policy(false));
     }
     const uint32_t shift = channel_shift<C>(problem);
@@ -55,7 +56,8 @@ class ScaleLoader {
     const uint32_t rows = formats::smaller(width, problem.n - formats::smaller(problem.n, tile.channel));
     NC_NO_UNROLL
     for (uint32_t i = 0; i < problem.weights(); ++i)
-      copy<C::kScaling == Scaling::fine ? C::kChannels : 32, C::kChannelPitch>(problem.w[i], tile.batch, {tile.channel, step}, rows, shift, group.channels + (i * width >> shift));
+      copy<C::kScaling == Scaling::fine ? C::kChannels : 32, C::kChannelPitch>(
+          problem.w[i], tile.batch, {tile.channel, step}, rows, shift, group.channels + (i * width >> shift));
   }
 
   // The scale of every 2^shift rows, up to `Most` of them. Lanes lie along whichever dimension is contiguous,
@@ -70,12 +72,14 @@ class ScaleLoader {
     const uint32_t steps = schedule_.end_step - first.column;
     const bool along_k = row_stride != 1 || count <= 32 / kScaleSteps;
     const uint32_t rounds = formats::smaller(kScaleSteps, along_k ? (count * kScaleSteps + 31) / 32 : steps);
-    const float* matrix = reinterpret_cast<const float*>(operand.scale.data) + uint64_t{operand.scale_row(batch, 0)} * row_stride;
+    const float* matrix = reinterpret_cast<const float*>(operand.scale.data) +
+                          uint64_t{operand.scale_row(batch, 0)} * row_stride;
     NC_NO_UNROLL
     for (uint32_t round = 0; round < rounds; ++round) {
       const uint32_t step = along_k ? lane_ % kScaleSteps : round;
       const uint32_t top = along_k ? (32 * round + lane_) / kScaleSteps : lane_;
-      const float* column = matrix + uint64_t{(first.column + step) * kStep >> operand.column_shift} * operand.scale_grid.column_stride;
+      const float* column = matrix + uint64_t{(first.column + step) * kStep >> operand.column_shift} *
+                                         operand.scale_grid.column_stride;
       float* slot = to + step * Pitch;
       const float* from = column + uint64_t{(first.row + (top << shift)) >> row_shift} * row_stride;
       const int left = step < steps ? static_cast<int>(count - top) : 0;
@@ -108,7 +112,8 @@ class StepScales {
     NC_UNROLL
     for (int i = 0; i < kRowScales; ++i) {
       const uint32_t row = seat_.row(i / 2, 2 * i);
-      rows_[i] = C::kNarrow ? group.channels + (row >> channel_shift<C>(args_.problem)) : group.tokens + row * (by_token() ? kScaleSteps : 1);
+      rows_[i] = C::kNarrow ? group.channels + (row >> channel_shift<C>(args_.problem))
+                            : group.tokens + row * (by_token() ? kScaleSteps : 1);
     }
     // The shift gives zero. If the assembler knew that lanes agree, it would wait for each load at once.
     const uint32_t column = kCoarse ? seat_.lane >> args_.problem.w[0].row_shift : seat_.column(0);
@@ -124,7 +129,7 @@ class StepScales {
         products_[i % kRowScales][i / kRowScales] = of_row_[i % kRowScales] * of_column_[i / kRowScales];
     }
     hw::sync_warp();  // or the assembler puts the loads between two products
-    load();  // ahead of a group's last step, this reads what follows it, which goes unused
+    load();           // ahead of a group's last step, this reads what follows it, which goes unused
   }
 
   NC_DEVICE float add(float total, float sum, int chunk, int i) const {

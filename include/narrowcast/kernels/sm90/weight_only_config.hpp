@@ -45,7 +45,7 @@ struct WeightOnlyConfig {
 
   struct alignas(16) Panel {
     std::byte codes[kStageUnits * kUnitBytes];
-    std::byte terms[formats::larger(16U, kTerms * (D == Decoding::nvfp4 ? 1 : kFacts.shifts ? 8 : 4))];
+    std::byte terms[formats::larger(16U, kTerms*(D == Decoding::nvfp4 ? 1 : kFacts.shifts ? 8 : 4))];
   };
   static constexpr uint32_t kShiftsAt = 4 * kTerms;  // in `terms`, after the scales
 

@@ -58,11 +58,16 @@ NC_DEVICE void prefetch_panels(const Schedule<C>& schedule) {
   const Args& args = schedule.args;
   hw::prefetch_map(&args.a);
   if (schedule.first.token != 0 || args.prefetch_steps == 0) return;
-  const uint32_t units = units_in<C>(args, schedule.first_step, formats::smaller(schedule.end_step, schedule.first_step + args.prefetch_steps));
+  const uint32_t units =
+      units_in<C>(args, schedule.first_step,
+                  formats::smaller(schedule.end_step, schedule.first_step + args.prefetch_steps));
   NC_NO_UNROLL
   for (uint32_t i = 0; i < C::kPanels; ++i) {
-    PanelSource<C>(args.problem, schedule.first, i).for_each_part(schedule.first_step * C::kStageUnits, units, args.problem.w[0].column_shift,
-        [](const std::byte* from, uint32_t bytes, uint32_t /*offset*/) { hw::prefetch_bytes(from, bytes); });
+    PanelSource<C>(args.problem, schedule.first, i)
+        .for_each_part(schedule.first_step * C::kStageUnits, units, args.problem.w[0].column_shift,
+                       [](const std::byte* from, uint32_t bytes, uint32_t /*offset*/) {
+                         hw::prefetch_bytes(from, bytes);
+                       });
   }
 }
 
@@ -82,7 +87,8 @@ NC_DEVICE void load_panels(typename C::Storage& storage, const Schedule<C>& sche
       NC_UNROLL
       for (int i = 0; i < C::kPanels; ++i) {
         std::byte* panel = storage.stages[cursor.stage].panels[i].codes;
-        sources[i].for_each_part(step * C::kStageUnits, units_in<C>(args, step, step + 1), args.problem.w[0].column_shift,
+        sources[i].for_each_part(step * C::kStageUnits, units_in<C>(args, step, step + 1),
+                                 args.problem.w[0].column_shift,
                                  [&](const std::byte* from, uint32_t bytes, uint32_t offset) {
                                    hw::load_bytes(panel + offset, from, bytes, full, policy);
                                    total += bytes;
@@ -107,7 +113,9 @@ NC_DEVICE void load_tokens(typename C::Storage& storage, const Schedule<C>& sche
       storage.full[cursor.stage].arrive_expecting(units * args.stage_bytes);
       NC_UNROLL
       for (uint32_t i = 0; i < C::kStageUnits; ++i) {
-        if (i < units) schedule.load_token_box(storage.stages[cursor.stage].tokens[i], tile, step * C::kStageUnits + i, storage.full[cursor.stage]);
+        if (i < units)
+          schedule.load_token_box(storage.stages[cursor.stage].tokens[i], tile, step * C::kStageUnits + i,
+                                  storage.full[cursor.stage]);
       }
     }
   });

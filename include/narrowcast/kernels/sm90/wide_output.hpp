@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "narrowcast/device/sm90/copy.hpp"
 #include "narrowcast/device/encode.hpp"
+#include "narrowcast/device/sm90/copy.hpp"
 #include "narrowcast/kernels/activation.hpp"
 #include "narrowcast/kernels/sm90/consumer.hpp"
 
@@ -74,7 +74,8 @@ class WideOutput {
     if (dtype == DType::fp16) return send(at, [&](std::byte* to) { put_halves<DType::fp16>(patch, to); });
     if (dtype == DType::fp32) {
       send(at, [&](std::byte* to) { put_floats<0>(patch, to); });
-      if constexpr (kValues > kFloats) send({at.byte + 128, at.row, at.batch}, [&](std::byte* to) { put_floats<kFloats>(patch, to); });
+      if constexpr (kValues > kFloats)
+        send({at.byte + 128, at.row, at.batch}, [&](std::byte* to) { put_floats<kFloats>(patch, to); });
       return;
     }
     NC_UNROLL
@@ -114,7 +115,8 @@ class WideOutput {
       NC_UNROLL
       for (int i = 0; i < 4; ++i)
         pairs.word[i] = device::narrow_pair<T>(patch[first + 2 * i], patch[first + 2 * i + 1]);
-      hw::store_matrices(to + swizzled<2 * kPatchColumns>(seat_.lane % 16, 4 * first + seat_.lane / 16 * 16), pairs);
+      hw::store_matrices(to + swizzled<2 * kPatchColumns>(seat_.lane % 16, 4 * first + seat_.lane / 16 * 16),
+                         pairs);
     }
   }
 
