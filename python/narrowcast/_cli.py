@@ -50,7 +50,7 @@ def _add_tune(commands: Any) -> None:
     add("--m-min", type=int, default=1, metavar="M", help="the fewest tokens (default: 1)")
     add("--m-max", type=int, default=8192, metavar="M", help="the most tokens (default: 8192)")
     add("--gated", action="store_true", help="tune gated_linear")
-    add("--out-dtype", choices=_OUT_DTYPES, default="bf16", help="(default: bf16)")
+    add("--out-dtype", choices=_OUT_DTYPES, help="(default: that of 16-bit activations, or else bf16)")
     add("--fast-accum", action="store_true", help="tune products that pass fast_accum=True")
     add("--device", default="cuda", help="as in cuda:1")
     add("--table", type=Path, default=_table.default_path(), metavar="FILE", help="(default: %(default)s)")
@@ -65,7 +65,7 @@ def _tune(arguments: argparse.Namespace) -> None:
         m_min=arguments.m_min,
         m_max=arguments.m_max,
         gated=arguments.gated,
-        out_dtype=_OUT_DTYPES[arguments.out_dtype],
+        out_dtype=_OUT_DTYPES.get(arguments.out_dtype),
         fast_accum=arguments.fast_accum,
         device=arguments.device,
         table=arguments.table,

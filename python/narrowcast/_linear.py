@@ -83,6 +83,8 @@ def gated_linear(
     """
     epilogue = _epilogue(a, activation, out_dtype, out, fast_accum)
     w_gate, w_up = _weight_for(a, w_gate), _weight_for(a, w_up)
+    if isinstance(w_gate, Prepacked) != isinstance(w_up, Prepacked):
+        raise TypeError("only one of w_gate and w_up is prepacked; prepack both, or neither")
     parts = (*_factor("a", a), *_factor("w_gate", w_gate), *_factor("w_up", w_up))
     for name, bias in (("bias_gate", bias_gate), ("bias_up", bias_up)):
         if bias is not None:
@@ -92,7 +94,7 @@ def gated_linear(
 
 
 def survey(a: Factor, weights: Sequence[Weight], out: Tensor, fast_accum: bool) -> tuple[str, str, list[str]]:
-    """The device's name, the table's word for these types, and the legal plans with the cost model's first."""
+    """The device's name, the table's word for these types, and the legal plans, the cost model's first."""
     parts = (*_factor("a", a), *(part for w in weights for part in _factor("w", w)), *_ABSENT)[:21]
     options = _options(_epilogue(a, None, None, out, fast_accum), None, None, 1.0, 1.0, None, None)
     device, types, *plans = _ops.linear_survey(out, *parts, *options).split("\n")

@@ -167,7 +167,7 @@ def tune(
     m_min: int = 1,
     m_max: int = 8192,
     gated: bool = False,
-    out_dtype: torch.dtype = torch.bfloat16,
+    out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
     device: torch.device | str | int = "cuda",
     table: _table.PathLike | None = None,
@@ -178,6 +178,7 @@ def tune(
     Args:
         activations: a scheme, or torch.float16 or torch.bfloat16 for a weight-only product.
         gated: tunes gated_linear in place of linear.
+        out_dtype: by default that of 16-bit activations, or else bfloat16. Entries serve that type alone.
         table: the file; by default, the one that importing narrowcast loads.
     """
     from tqdm import tqdm  # not at the top, where it would slow every import
@@ -185,6 +186,7 @@ def tune(
     sizes = _checked_layers(layers)
     a = activations if isinstance(activations, torch.dtype) else as_scheme(activations)
     w = as_scheme(weights)
+    out_dtype = out_dtype or (a if isinstance(a, torch.dtype) else torch.bfloat16)
     if type(m_min) is not int or type(m_max) is not int or not 1 <= m_min <= m_max < 2**31:
         raise ValueError(f"m_min and m_max are {m_min!r} and {m_max!r}; they need 1 <= m_min <= m_max < 2^31")
     path = _table.default_path() if table is None else Path(table)

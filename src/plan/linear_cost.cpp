@@ -32,9 +32,9 @@ struct Costs {
   double wide_start;
 };
 
-constexpr Costs kEightBits{0.22, 0.044, 0.037, 0.11, 2.2, 7.8, 1.6, 0.26, 7.0e6, 0.62, 0.79, 0.55};
-constexpr Costs kFourBitWeights{0.38, 0.21, 0, 0.049, 3.1, 7.0, 4.9, 0, 7.6e6, 0.35, 0.24, 0};
-constexpr Costs kEightBitWeights{0.35, 0.22, 0, 0.19, 3.6, 5.9, 4.0, 0, 7.5e6, 0.25, 0.074, 0};
+constexpr Costs kEightBits{0.22, 0.015, 0.023, 0.14, 2.4, 7.1, 2.7, 0.3, 6.1e6, 0.34, 0.41, 0.11};
+constexpr Costs kFourBitWeights{0.53, 0.19, 0, 0.036, 3.5, 5.9, 3.1, 0, 9.4e6, 0.98, 0.23, 0};
+constexpr Costs kEightBitWeights{0.32, 0.34, 0.028, 0, 4.4, 8.0, 6.3, 0, 7.2e6, 0.85, 0.02, 0};
 
 // The largest, and a little more where another comes close.
 double soft_maximum(double a, double b, double c) {

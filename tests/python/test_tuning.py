@@ -177,7 +177,12 @@ def test_the_command_says_that_it_needs_a_gpu():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "options",
-    [[], ["--gated", "--out-dtype=e4m3"], ["--activations=fp8_group128", "--weights=fp8_block128"]],
+    [
+        [],
+        ["--gated", "--out-dtype=e4m3"],
+        ["--activations=fp8_group128", "--weights=fp8_block128"],
+        ["--activations=fp16", "--weights=nvfp4"],
+    ],
 )
 def test_the_command_checks_and_times_every_plan(table, options, capsys):
     assert _cli.main(["tune", "256x1024", "--m-max=40", f"--table={table}", *options]) == 0

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ import narrowcast as nc
 from narrowcast._checks import check_values, describe
 
 T = TypeVar("T")
+_Schemes = dict[torch.dtype, nc.Scheme]
 
 _FORMATS: dict[torch.dtype, Any] = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _OUTPUTS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -19,7 +20,7 @@ _ACTIVATIONS: dict[str, Any] = {"identity": None, "relu": "relu", "gelu": "gelu"
 _GATES: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu"}
 
 
-def _schemes(preset: str, **changes: Any) -> dict[torch.dtype, nc.Scheme]:
+def _schemes(preset: str, **changes: Any) -> _Schemes:
     return {dtype: nc.scheme(preset, format=format, **changes) for dtype, format in _FORMATS.items()}
 
 
@@ -110,7 +111,11 @@ def per_channel_fp8_fp8_half_gemm_fused(
     out_dtype = _pick("output_dtype", output_dtype, _OUTPUTS)
     w: Tensor | nc.Quantized = y
     if channel_scale is not None:
-        w = nc.Quantized(y, _floats("channel_scale", channel_scale).reshape(-1, 1), _CHANNEL[y.dtype])
+        scales = _floats("channel_scale", channel_scale)
+        rows = y.shape[:-1] if scales.numel() == math.prod(y.shape[:-1]) else y.shape[-2:-1]
+        if scales.numel() != math.prod(rows):
+            raise ValueError(f"channel_scale has shape {list(scales.shape)}; it must have shape {list(rows)}")
+        w = nc.Quantized(y, scales.reshape(*rows, 1), _CHANNEL[y.dtype])
     if isinstance(scalar_scale, Tensor):
         a = nc.Quantized(x, _floats("scalar_scale", scalar_scale), _TENSOR[x.dtype])
         return nc.linear(a, w, bias, out_dtype=out_dtype)
@@ -141,6 +146,11 @@ def cutlass_fp8_fp8_half_block_gemm_fused(
     x, y = _oriented(transpose_x, transpose_y, x, y)
     by_group = _either("x_scale", x_scale, x_sacle)
     by_token = by_group.mT if by_group.dim() > 1 else by_group[:, None]
+    groups = -(-x.shape[-1] // 128)
+    if by_token.shape[-1] != groups:
+        raise ValueError(
+            f"x_scale has shape {list(by_group.shape)}; it must have shape [{groups}, {x.shape[-2]}]"
+        )
     if by_token.dim() == 2 and len(by_token) == math.prod(x.shape[:-1]):
         by_token = by_token.view(*x.shape[:-1], by_token.shape[-1])
     a = nc.Quantized(x, by_token, _GROUP[x.dtype])
@@ -148,64 +158,33 @@ def cutlass_fp8_fp8_half_block_gemm_fused(
     return nc.linear(a, w, bias, out_dtype=_pick("output_dtype", output_dtype, _OUTPUTS))
 
 
-def _tune(
-    ns: Iterable[int], ks: Iterable[int], m_min: int, m_max: int, a: nc.Scheme, w: nc.Scheme, options: Any
-) -> list[nc.Tuned]:
-    layers = list(itertools.zip_longest(ns, ks))
-    if any(None in layer for layer in layers):
-        raise ValueError("ns and ks differ in length; each N needs its K")
-    return nc.tune([(int(n), int(k)) for n, k in layers], a, w, m_min=m_min, m_max=m_max, **options)
+def _tuner(a: _Schemes, w: _Schemes, *, gated: bool = False) -> Callable[..., list[nc.Tuned]]:
+    def tune(
+        ns: Iterable[int],
+        ks: Iterable[int],
+        m_min: int = 32,
+        m_max: int = 32768,
+        *,
+        dtype: torch.dtype = torch.float8_e4m3fn,
+        output_dtype: str = "bfloat16",
+        **options: Any,
+    ) -> list[nc.Tuned]:
+        """nc.tune, with its keywords, for each N and its K. `dtype` is the operands'."""
+        if dtype not in _FORMATS:
+            raise TypeError(f"dtype is {dtype!r}; it must be float8_e4m3fn or float8_e5m2")
+        layers = list(itertools.zip_longest(ns, ks))
+        if any(None in layer for layer in layers):
+            raise ValueError("ns and ks differ in length; each N needs its K")
+        out_dtype = dtype if gated else _pick("output_dtype", output_dtype, _OUTPUTS)
+        sizes = [(int(n), int(k)) for n, k in layers]
+        return nc.tune(
+            sizes, a[dtype], w[dtype], m_min=m_min, m_max=m_max, gated=gated, out_dtype=out_dtype, **options
+        )
+
+    return tune
 
 
-# Each tuner takes the operands' `dtype`, and nc.tune's keywords.
-_E4M3 = torch.float8_e4m3fn
-
-
-def tune_cutlass_fp8_fp8_half_gemm_fused(
-    ns: Iterable[int],
-    ks: Iterable[int],
-    m_min: int = 32,
-    m_max: int = 32768,
-    *,
-    dtype: torch.dtype = _E4M3,
-    **options: Any,
-) -> list[nc.Tuned]:
-    return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _TENSOR[dtype], options)
-
-
-def tune_cutlass_fp8_fp8_fp8_dual_gemm_fused(
-    ns: Iterable[int],
-    ks: Iterable[int],
-    m_min: int = 32,
-    m_max: int = 32768,
-    *,
-    dtype: torch.dtype = _E4M3,
-    **options: Any,
-) -> list[nc.Tuned]:
-    return _tune(
-        ns, ks, m_min, m_max, _TENSOR[dtype], _TENSOR[dtype], {"gated": True, "out_dtype": dtype, **options}
-    )
-
-
-def tune_per_channel_fp8_gemm_fused(
-    ns: Iterable[int],
-    ks: Iterable[int],
-    m_min: int = 32,
-    m_max: int = 32768,
-    *,
-    dtype: torch.dtype = _E4M3,
-    **options: Any,
-) -> list[nc.Tuned]:
-    return _tune(ns, ks, m_min, m_max, _TENSOR[dtype], _CHANNEL[dtype], options)
-
-
-def tune_blockwise_fp8_gemm_fused(
-    ns: Iterable[int],
-    ks: Iterable[int],
-    m_min: int = 32,
-    m_max: int = 32768,
-    *,
-    dtype: torch.dtype = _E4M3,
-    **options: Any,
-) -> list[nc.Tuned]:
-    return _tune(ns, ks, m_min, m_max, _GROUP[dtype], _TILE[dtype], options)
+tune_cutlass_fp8_fp8_half_gemm_fused = _tuner(_TENSOR, _TENSOR)
+tune_cutlass_fp8_fp8_fp8_dual_gemm_fused = _tuner(_TENSOR, _TENSOR, gated=True)
+tune_per_channel_fp8_gemm_fused = _tuner(_TENSOR, _CHANNEL)
+tune_blockwise_fp8_gemm_fused = _tuner(_GROUP, _TILE)

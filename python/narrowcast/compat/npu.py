@@ -73,7 +73,7 @@ def _by_channel(name: str, tensor: Tensor, groups: int, n: int) -> Tensor:
             f"{name} has shape {list(tensor.shape)}; with this weight and antiquant_group_size it must be "
             f"[1], [{n}] or [{groups}, {n}]"
         )
-    return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1).expand(groups, n).T
+    return (tensor.reshape(1) if tensor.numel() == 1 else tensor).expand(groups, n).T
 
 
 def npu_weight_quant_batchmatmul(
@@ -87,7 +87,7 @@ def npu_weight_quant_batchmatmul(
     antiquant_group_size: int = 0,
     weight_dtype: torch.dtype | str | None = None,
 ) -> Tensor:
-    """x @ ((weight + offset) * scale) + bias; with `quant_scale`, int8 of that * quant_scale + quant_offset."""
+    """x @ ((weight + offset) * scale) + bias, or the int8 of that * quant_scale + quant_offset."""
     codes, format = _codes(weight, weight_dtype)
     k, n, size = weight.shape[-2], codes.shape[-2], antiquant_group_size
     if size < 0 or (0 < size < k and size not in _GROUPS):
