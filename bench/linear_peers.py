@@ -38,7 +38,9 @@ class Layer:
         y: Tensor = x @ self.w[-128:].float().T
         if gated:
             return torch.nn.functional.silu(y) * (x @ self.up[-128:].float().T) / self.out_scale
-        return getattr(torch.nn.functional, activation)(y + self.bias[-128:]) if activation else y
+        if activation:
+            y = getattr(torch.nn.functional, activation)(y + self.bias[-128:])
+        return y
 
 
 def _scaled_mm(layer: Layer, weight: Tensor | None = None) -> Call:
