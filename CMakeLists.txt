@@ -32,6 +32,7 @@ add_library(narrowcast_core OBJECT
   src/cpu_ref/elementwise.cpp
   src/cpu_ref/linear.cpp
   src/cpu_ref/prepack.cpp
+  src/cpu_ref/producers.cpp
   src/cpu_ref/quantize.cpp
   src/cpu_ref/scales.cpp
   src/gpu/backend.cpp

@@ -11,11 +11,13 @@ const char* const kUsage = R"(usage: narrowcast-bench [options]
 
 Checks each operation against the CPU reference, then times it beside a kernel that only moves its bytes.
 
-  --ops=A,B,...      presets; fp8_static, int8_static; nvfp4_dynamic; dequantize_PRESET; all
+  --ops=A,B,...      presets; fp8_static, int8_static; nvfp4_dynamic; dequantize_PRESET; rms_norm_ or
+                     silu_ and one of these whose scale is static or within a row; all
                      (default: fp8_token, int8_token, fp8_group128, fp8_static, fp8_tensor)
   --shapes=MxK,...   default: the 30 standard shapes; on the CPU, those up to 1024 rows
   --dtype=TYPE       of the values: bf16 (default), fp16 or fp32
   --layout=LAYOUT    of the scales, as in column_major or tiled_128x4
+  --gap=COUNT        of values between rows, as in a column slice (default: 0)
   --device=DEVICE    cpu, or a GPU's index (default: GPU 0 if there is one)
   --launch=MODE      dependent (default, where the GPU has it) or plain
   --force=W:P:T[:N],...  times these kernel variants: pack width, packs, threads, partial maxima; 0 is free
@@ -77,6 +79,11 @@ std::vector<Operation> all_operations() {
   all.push_back({"fp8_static", presets::fp8_tensor, Kind::given_scale});
   all.push_back({"int8_static", presets::int8_tensor, Kind::given_scale});
   all.push_back({"nvfp4_dynamic", presets::nvfp4});
+  for (const Operation& plain : std::vector(all)) {
+    if (plain.kind == Kind::quantize && (plain.scheme.block.rows != 1 || plain.scheme.two_level())) continue;
+    all.push_back({"rms_norm_" + plain.name, plain.scheme, plain.kind, formats::Producer::norm});
+    all.push_back({"silu_" + plain.name, plain.scheme, plain.kind, formats::Producer::gate});
+  }
   for (const auto& [preset, scheme] : presets::all())
     all.push_back({"dequantize_" + std::string(preset), scheme, Kind::dequantize});
   return all;
@@ -163,6 +170,7 @@ Options parse(std::span<char*> arguments) {
   parse_operations("fp8_token,int8_token,fp8_group128,fp8_static,fp8_tensor", options);
   std::optional<Activation> activation;
   bool fast_accum = false;
+  int gap = 0;
   ScaleLayout layout = ScaleLayout::row_major;
   for (const std::string argument : arguments) {
     const size_t equals = argument.find('=');
@@ -174,6 +182,8 @@ Options parse(std::span<char*> arguments) {
       parse_operations(value, options);
     } else if (flag == "--shapes") {
       parse_shapes(value, options);
+    } else if (flag == "--gap") {
+      gap = number(value);
     } else if (flag == "--plans") {
       parse_plans(value, options);
     } else if (flag == "--activation") {
@@ -198,6 +208,7 @@ Options parse(std::span<char*> arguments) {
   for (Variant& variant : options.variants) variant.choices.plain_launch = options.plain_launch;
   for (Operation& operation : options.operations) {
     operation.scheme.scale_layout = layout;
+    operation.gap = gap;
     const Status status = validate(operation.scheme);
     if (!status.ok()) throw std::invalid_argument(operation.name + ": " + status.message());
   }

@@ -17,6 +17,8 @@ struct Operation {
   std::string name;
   Scheme scheme;
   Kind kind = Kind::quantize;
+  formats::Producer producer = formats::Producer::none;  // a shape is then that of the input
+  int64_t gap = 0;  // values between two rows
 };
 
 struct Shape {

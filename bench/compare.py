@@ -17,14 +17,18 @@ from torch import Tensor
 import narrowcast as nc
 
 PEERS = ("eager", "compile", "vllm", "sgl_kernel", "torchao")
-OPERATIONS = tuple(peers.formulas(torch.ones(1)))
+OPERATIONS = tuple(peers.formulas(torch.ones(1), torch.ones(1)))
 
 
-def ours(operation: str, given: Tensor) -> Callable[[Tensor], nc.Quantized]:
+def ours(operation: str, given: Tensor, weight: Tensor) -> Callable[[Tensor], nc.Quantized]:
     if operation == "fp8_static":
         return lambda x: nc.quantize(x, "fp8_tensor", scale=given)
     if operation == "nvfp4":
         return lambda x: nc.quantize(x, "nvfp4", global_scale=given)
+    if operation == "rms_norm_fp8_token":
+        return lambda x: nc.rms_norm_quantize(x, weight, "fp8_token")
+    if operation == "silu_fp8_group128":
+        return lambda x: nc.gated_quantize(x, "fp8_group128")
     return lambda x: nc.quantize(x, operation)
 
 
@@ -63,13 +67,14 @@ def compare(
     given = torch.tensor([5 / (448 * 6 if operation == "nvfp4" else 448)], device=device)
     copies = min(math.ceil(2**27 / math.prod(shape)), 64) if device.type == "cuda" else 1
     inputs = torch.randn(copies, *shape, dtype=torch.bfloat16, device=device)
-    formula = peers.formulas(given)[operation]
+    weight = torch.randn_like(inputs[0, 0])
+    formula = peers.formulas(given, weight)[operation]
     torch.compiler.reset()
     others = {"eager": formula, "compile": torch.compile(formula, fullgraph=True, dynamic=False)}
     others |= {name: table[operation] for name, table in peers.libraries(given).items() if operation in table}
 
-    codes = ours(operation, given)(inputs[0]).data.view(torch.uint8).flatten()
-    times = {"narrowcast": time_call(ours(operation, given), inputs)}
+    codes = ours(operation, given, weight)(inputs[0]).data.view(torch.uint8).flatten()
+    times = {"narrowcast": time_call(ours(operation, given, weight), inputs)}
     differing = {}
     for name in (name for name in wanted if name in others):
         differing[name] = (
@@ -85,7 +90,9 @@ def host_times(device: torch.device) -> dict[str, float]:
     given = torch.ones(1, device=device)
     q = nc.quantize(x, "fp8_token")
     calls: dict[str, Callable[[Tensor], Any]] = {"torch.abs": lambda x: torch.abs(x)}
-    calls |= {operation: ours(operation, given) for operation in OPERATIONS}
+    calls |= {operation: ours(operation, given, x[0]) for operation in OPERATIONS}
+    w = nc.quantize(x.expand(256, -1), "fp8_token")
+    calls["linear"] = lambda _: nc.linear(q, w)
     calls |= {
         "fp8_token, out=": lambda x: nc.quantize(x, "fp8_token", out=q),
         "dequantize": lambda _: nc.dequantize(q),

@@ -51,8 +51,20 @@ def _nvfp4(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     return _fp4(blocks / (scale.float() * global_scale)), scale
 
 
-def formulas(given: Tensor) -> dict[str, Quantizer]:
-    """`given` is the static scale, or the global scale."""
+def _normalized(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    y = torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), 1e-6)
+    return _dynamic_fp8(y.to(x.dtype), x.shape[-1])
+
+
+def _gated(x: Tensor) -> tuple[Tensor, Tensor]:
+    gate, up = x.float().chunk(2, -1)
+    y = (torch.nn.functional.silu(gate) * up).to(x.dtype)
+    codes, scales = _dynamic_fp8(torch.nn.functional.pad(y, (0, -y.shape[-1] % 128)), 128)
+    return codes.view(len(y), -1)[:, : y.shape[-1]], scales
+
+
+def formulas(given: Tensor, weight: Tensor) -> dict[str, Quantizer]:
+    """`given` is the static scale, or the global scale. `weight` is the norm's."""
     return {
         "fp8_token": lambda x: _dynamic_fp8(x, x.shape[-1]),
         "int8_token": _int8_token,
@@ -62,6 +74,8 @@ def formulas(given: Tensor) -> dict[str, Quantizer]:
         "nvfp4": lambda x: _nvfp4(x, given),
         "mxfp4": lambda x: _mx(x, 6, _fp4),
         "mxfp8": lambda x: _mx(x, 448, _fp8),
+        "rms_norm_fp8_token": lambda x: _normalized(x, weight),
+        "silu_fp8_group128": _gated,
     }
 
 

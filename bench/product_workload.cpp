@@ -120,9 +120,8 @@ void ProductWorkload::run(const std::optional<LinearPlan>& plan, const plan::Cho
 
 std::vector<LinearPlan> ProductWorkload::plans(Device device, const Product& product, ProductShape shape) {
   // A survey reads no memory, so these addresses need only be aligned and far apart.
-  const auto address = [](uintptr_t index) {
-    return reinterpret_cast<void*>(index << 44);
-  };  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto address = [](uintptr_t index) { return reinterpret_cast<void*>(index << 44); };
   const auto factor = [&](const std::optional<Scheme>& scheme, int64_t rows) -> Factor {
     if (!scheme) return TensorView::contiguous(address(1), product.dtype, {rows, shape.k});
     return quantized_layout({rows, shape.k}, *scheme).view({address(1), address(2), address(3), address(4)});

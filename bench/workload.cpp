@@ -17,6 +17,7 @@ using support::Buffer;
 using support::Bytes;
 using support::require;
 using Kind = Operation::Kind;
+using formats::Producer;
 
 constexpr size_t kChainBytes = size_t{4} << 30;
 constexpr size_t kMaxCalls = 128;
@@ -33,7 +34,12 @@ QuantizeOptions options_for(Kind kind, const void* given) {
   return kind == Kind::given_global_scale ? QuantizeOptions{.global_scale = one} : QuantizeOptions{};
 }
 
-QuantizedLayout checked_layout(Shape shape, const Scheme& scheme) {
+QuantizedLayout checked_layout(Shape shape, const Operation& operation) {
+  const Scheme& scheme = operation.scheme;
+  if (operation.producer == Producer::gate) {
+    if (shape.columns % 2 != 0) throw std::runtime_error("a gate needs an even number of columns");
+    shape.columns /= 2;
+  }
   require(validate({shape.rows, shape.columns}, scheme));
   return quantized_layout({shape.rows, shape.columns}, scheme);
 }
@@ -44,11 +50,12 @@ Workload::Workload(Device device, Operation operation, Shape shape, DType dtype)
     : device_(device),
       operation_(std::move(operation)),
       dtype_(dtype),
-      layout_(checked_layout(shape, operation_.scheme)),
+      layout_(checked_layout(shape, operation_)),
       value_bytes_(shape.rows * shape.columns * size_of(dtype)),
       copies_(Rotation::copies_for(value_bytes_)),
-      values_(device, value_bytes_, copies_),
-      codes_(device, layout_.data.bytes(), copies_),
+      values_(device, value_bytes_ + shape.rows * operation_.gap * size_of(dtype), copies_),
+      codes_(device, layout_.data.bytes() * (operation_.producer == Producer::gate ? 2 : 1),
+             copies_),  // for the floor
       scales_(device, layout_.scale.bytes(), copies_),
       global_scale_(device, sizeof(float)),
       workspace_(device, quantize_workspace_size(values(0), operation_.scheme)) {
@@ -56,6 +63,11 @@ Workload::Workload(Device device, Operation operation, Shape shape, DType dtype)
   const float given = given_value(operation_.kind, operation_.scheme);
   given_ = Buffer(device, {reinterpret_cast<const uint8_t*>(&given), sizeof(given)});
   fill_values();
+  if (operation_.producer != Producer::none) {
+    weight_ = Buffer(device, shape.columns * size_of(dtype));
+    fill_with_normal_values(weight_, dtype, 77);
+    y_ = Buffer(device, value_bytes_);
+  }
   if (operation_.kind != Kind::dequantize) return;
   const plan::Choices choices;
   for (size_t copy = 0; copy < copies_; ++copy)
@@ -75,7 +87,8 @@ Context Workload::context(const plan::Choices& choices) const {
 }
 
 TensorView Workload::values(size_t copy) const {
-  return TensorView::contiguous(values_.at(copy), dtype_, layout_.shape);
+  const int64_t columns = layout_.shape[1] * (operation_.producer == Producer::gate ? 2 : 1);
+  return {values_.at(copy), dtype_, {layout_.shape[0], columns}, {columns + operation_.gap, 1}};
 }
 
 QuantizedView Workload::quantized(size_t copy) const {
@@ -83,23 +96,28 @@ QuantizedView Workload::quantized(size_t copy) const {
       {.data = codes_.at(copy), .scale = scales_.at(copy), .global_scale = global_scale_.data()});
 }
 
-void Workload::run(const plan::Choices& choices, size_t copy) const {
+void Workload::run(const plan::Choices& choices, size_t copy, const TensorView& y) const {
   if (operation_.kind == Kind::dequantize)
     return require(dequantize(context(choices), quantized(copy), values(copy)));
-  require(
-      quantize(context(choices), values(copy), quantized(copy), options_for(operation_.kind, given_.data())));
+  const QuantizeOptions options = options_for(operation_.kind, given_.data());
+  if (operation_.producer == Producer::gate)
+    return require(gated_quantize(context(choices), values(copy), quantized(copy), {.y_out = y}, options));
+  if (operation_.producer == Producer::none)
+    return require(quantize(context(choices), values(copy), quantized(copy), options));
+  const TensorView weight = TensorView::contiguous(weight_.data(), dtype_, {layout_.shape[1]});
+  require(rms_norm_quantize(context(choices), values(copy), weight, quantized(copy), {.y_out = y}, options));
 }
 
 size_t Workload::bytes_moved() const { return value_bytes_ + layout_.data.bytes() + layout_.scale.bytes(); }
 
 void Workload::check(const plan::Choices& choices) const {
   if (operation_.kind == Kind::dequantize) {
-    values_.buffer.poison(0, value_bytes_);
+    values_.buffer.poison(0, value_bytes_ + layout_.shape[0] * operation_.gap * size_of(dtype_));
   } else {
     codes_.buffer.poison(0, layout_.data.bytes());
     scales_.buffer.poison(0, layout_.scale.bytes());
   }
-  run(choices, 0);
+  run(choices, 0, TensorView::contiguous(y_.data(), dtype_, layout_.shape));
   const Bytes scales = scales_.buffer.read(0, layout_.scale.bytes());
   const int64_t rows = layout_.shape[0];
   const int64_t last_band = (rows - 1) / kSampleRows;
@@ -111,9 +129,11 @@ void Workload::check(const plan::Choices& choices) const {
 void Workload::check_rows(int64_t first, int64_t count, const Bytes& scales) const {
   const Scheme& scheme = operation_.scheme;
   const QuantizedLayout layout = quantized_layout({count, layout_.shape[1]}, scheme);
-  const size_t value_row = layout.shape[1] * size_of(dtype_);
   const size_t code_row = layout.data.shape[1];
-  const Bytes device_values = values_.buffer.read(first * value_row, count * value_row);
+  const bool fused = operation_.producer != Producer::none;
+  const int64_t pitch = layout.shape[1] + (fused ? 0 : operation_.gap);
+  const size_t pitch_bytes = pitch * size_of(dtype_);
+  const Bytes device_values = (fused ? y_ : values_.buffer).read(first * pitch_bytes, count * pitch_bytes);
   const Bytes device_codes = codes_.buffer.read(first * code_row, count * code_row);
   const Bytes device_global_scale = global_scale_.read();
 
@@ -134,7 +154,7 @@ void Workload::check_rows(int64_t first, int64_t count, const Bytes& scales) con
   Bytes host_codes = device_codes;
   Bytes host_scales = device_scales;
   Bytes host_global_scale = device_global_scale;
-  const TensorView x = TensorView::contiguous(host_values.data(), dtype_, layout.shape);
+  const TensorView x{host_values.data(), dtype_, layout.shape, {pitch, 1}};
   const QuantizedView q =
       layout.view({host_codes.data(), host_scales.data(), nullptr, host_global_scale.data()});
   if (operation_.kind == Kind::dequantize) {

@@ -27,10 +27,11 @@ class Workload {
 
  private:
   void fill_values();
+
   Context context(const plan::Choices& choices) const;
   TensorView values(size_t copy) const;
   QuantizedView quantized(size_t copy) const;
-  void run(const plan::Choices& choices, size_t copy) const;
+  void run(const plan::Choices& choices, size_t copy, const TensorView& y = {}) const;
   void check_rows(int64_t first, int64_t count, const support::Bytes& scales) const;
   double median_time(const std::function<void(size_t copy)>& call) const;
 
@@ -44,6 +45,8 @@ class Workload {
   Rotation values_;
   Rotation codes_;
   Rotation scales_;
+  support::Buffer weight_;
+  support::Buffer y_;  // which only the check asks for
   support::Buffer given_;
   support::Buffer global_scale_;
   support::Buffer workspace_;

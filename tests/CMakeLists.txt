@@ -4,7 +4,7 @@ find_package(GTest REQUIRED)
 add_library(narrowcast_suite OBJECT
   cpp/bad_input_test.cpp
   cpp/harness.cpp
-  cpp/linear_match_test.cpp
+  cpp/fused_test.cpp cpp/linear_match_test.cpp
   cpp/linear_values_test.cpp cpp/linear_weights_test.cpp
   cpp/memory_test.cpp
   cpp/plan_test.cpp

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "narrowcast/activation.hpp"
 #include "narrowcast/context.hpp"
 #include "narrowcast/prepack.hpp"
 #include "narrowcast/quantized.hpp"
@@ -16,10 +17,6 @@
 #include "narrowcast/tuning.hpp"
 
 namespace narrowcast {
-
-enum class Activation : uint8_t { identity, relu, gelu, gelu_tanh, silu };
-
-std::string_view name(Activation activation);
 
 // One side of a product: a quantized tensor, FP8 or int8 codes with no scale, 16-bit activations, or a
 // prepacked weight.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "narrowcast/activation.hpp"
 #include "narrowcast/context.hpp"
 #include "narrowcast/quantized.hpp"
 #include "narrowcast/scheme.hpp"
@@ -36,6 +37,30 @@ Status quantize(const Context& context, const TensorView& x, const QuantizedView
 // x is FP8 with one scale, and stands for its fp32 values.
 Status quantize(const Context& context, const QuantizedView& x, const QuantizedView& q,
                 const QuantizeOptions& options = {});
+
+// The next two quantize y, which they work out in fp32 and round to the type of x. The scale must be static
+// or lie within a row, and `options` may hold neither `amax` nor `channel_scale`. They need no workspace.
+
+struct RmsNormOptions {
+  float eps = 1e-6F;
+  float weight_offset = 0;
+  TensorView residual{};  // as x. It gets x added in place, and that sum is normalised
+  TensorView y_out{};     // as x
+};
+
+// y = x / sqrt(mean(x²) + eps) × (weight + weight_offset). `weight` is [K], in fp32 or the type of x.
+Status rms_norm_quantize(const Context& context, const TensorView& x, const TensorView& weight,
+                         const QuantizedView& q, const RmsNormOptions& norm = {},
+                         const QuantizeOptions& options = {});
+
+struct GateOptions {
+  Activation activation = Activation::silu;
+  TensorView y_out{};  // of q's shape, and the type of x
+};
+
+// y = activation(the first half of each row of x) × its second half.
+Status gated_quantize(const Context& context, const TensorView& x, const QuantizedView& q,
+                      const GateOptions& gate = {}, const QuantizeOptions& options = {});
 
 // out is fp32, fp16 or bf16.
 Status dequantize(const Context& context, const QuantizedView& q, const TensorView& out);

@@ -131,9 +131,10 @@ class Product {
     if (api::element_count(shape) == 0 || w_.view.shape.back() == 0) return;
     const int64_t rows = api::element_count(a_.view.shape) / a_.view.shape.back();
     const bool many_rows = (w_.view.shape.rank() > 2 ? shape[shape.rank() - 2] : rows) >= kRowsToPrepackFor;
-    if (many_rows && can_prepack(w_) &&
-        (!up_ ||
-         (can_prepack(*up_) && up_->view.shape == w_.view.shape && up_->view.scheme == w_.view.scheme))) {
+    const auto alike = [&](const Factor& up) {
+      return can_prepack(up) && up.view.shape == w_.view.shape && up.view.scheme == w_.view.scheme;
+    };
+    if (many_rows && can_prepack(w_) && alike(up_.value_or(w_))) {
       for (Factor* w : {&w_, up_ ? &*up_ : nullptr}) {
         PrepackedView view;
         if (w == nullptr) continue;

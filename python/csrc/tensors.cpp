@@ -94,7 +94,7 @@ TensorView Call::output_rows(std::string_view name, const Tensor& tensor) {
     }
   }
   const TensorView result = rows(name, tensor);
-  if (result.data != direct.data) copy_back_.emplace(tensor, temporaries_.back());
+  if (result.data != direct.data) copies_back_.emplace_back(tensor, temporaries_.back());
   return result;
 }
 
@@ -155,8 +155,8 @@ Context Call::context(size_t workspace_bytes) {
 
 void Call::finish(const Status& status) {
   raise_on_error(status);
-  if (copy_back_)
-    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy_back_->first.get(), copy_back_->second.get(), 0));
+  for (const auto& [to, from] : copies_back_)
+    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(to.get(), from.get(), 0));
 }
 
 }  // namespace narrowcast::python

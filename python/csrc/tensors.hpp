@@ -53,7 +53,7 @@ class Call {
   int32_t device_index_ = 0;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> temporaries_;
-  std::optional<std::pair<Tensor, Tensor>> copy_back_;  // to, from
+  std::vector<std::pair<Tensor, Tensor>> copies_back_;  // to, from
 };
 
 }  // namespace narrowcast::python

@@ -1,6 +1,7 @@
 """Fast, bit-exact quantization kernels for CUDA, HIP and the CPU."""
 
 from narrowcast._api import amax, cast, dequantize, native_fp8, quantize
+from narrowcast._fused import gated_quantize, rms_norm_quantize
 from narrowcast._library import native as _native
 from narrowcast._linear import gated_linear, linear
 from narrowcast._prepack import Prepacked, prepack
@@ -22,11 +23,13 @@ __all__ = [
     "cast",
     "dequantize",
     "gated_linear",
+    "gated_quantize",
     "linear",
     "load_tuning",
     "native_fp8",
     "prepack",
     "quantize",
+    "rms_norm_quantize",
     "scheme",
     "tune",
 ]

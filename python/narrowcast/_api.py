@@ -1,5 +1,6 @@
 """The public operations."""
 
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import torch
@@ -47,13 +48,8 @@ def quantize(
         dtype = fp8.dtype
     odd = of.format in PACKED_FORMATS and values.dim() > 0 and bool(values.shape[-1] % 2 == 1)
     scale_value = None
-    if type(scale) is float and _takes_by_value(of):
-        check_fits("scale", scale, torch.float32)
-        scale, scale_value = None, scale
-    elif scale is not None:
-        scale = as_tensor("scale", scale, (SCALE_DTYPES[of.scale_format],), values)
-    if global_scale is not None:
-        global_scale = as_tensor("global_scale", global_scale, (torch.float32,), values)
+    if scale is not None or global_scale is not None:
+        scale, scale_value, global_scale = static_scales(of, scale, global_scale, values)
 
     brief = (
         of._brief and scale_value is None and zero_point is None and amax is None and channel_scale is None
@@ -83,11 +79,24 @@ def quantize(
     )
     if out is None:
         return from_parts(_ops.quantize(*arguments), of, dtype, odd)
-    _check_out(out, of, values, odd)
+    check_out(out, of, values.shape, odd)
     _ops.quantize_out(out.data, for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
     mark_written(out.data, out.scale)
     out.dtype = dtype
     return out
+
+
+def static_scales(of: Scheme, scale: Any, global_scale: Any, values: Tensor) -> tuple[Any, float | None, Any]:
+    """The scale as a tensor or else by value, and the global scale."""
+    scale_value = None
+    if type(scale) is float and _takes_by_value(of):
+        check_fits("scale", scale, torch.float32)
+        scale, scale_value = None, scale
+    elif scale is not None:
+        scale = as_tensor("scale", scale, (SCALE_DTYPES[of.scale_format],), values)
+    if global_scale is not None:
+        global_scale = as_tensor("global_scale", global_scale, (torch.float32,), values)
+    return scale, scale_value, global_scale
 
 
 def for_mutating_call(scale: Tensor) -> Tensor:
@@ -118,7 +127,7 @@ def _fp8_codes(x: Any) -> tuple[Tensor, Quantized]:
     return x.data, x
 
 
-def _check_out(out: Any, of: Scheme, values: Tensor, odd: bool) -> None:
+def check_out(out: Any, of: Scheme, shape: Sequence[int], odd: bool) -> None:
     if not isinstance(out, Quantized):
         raise TypeError(f"out is {describe(out)}; it must be a Quantized, such as Quantized.empty makes")
     if out.scheme is not of and out.scheme != of:
@@ -128,7 +137,7 @@ def _check_out(out: Any, of: Scheme, values: Tensor, odd: bool) -> None:
     # The operator checks the shape of the codes, which leaves only this.
     if out._odd != odd:
         raise ValueError(
-            f"out has shape {list(out.shape)}; it must have the shape of x, {list(values.shape)}"
+            f"out has shape {list(out.shape)}; it must have the shape of the values, {list(shape)}"
         )
 
 

@@ -1,12 +1,16 @@
 """Checks that several entry points share."""
 
 import math
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from narrowcast._layout import FLOAT_DTYPES
+
+# In the order of the C++ enumeration.
+Activation = Literal["identity", "relu", "gelu", "gelu_tanh", "silu"]
+_ACTIVATIONS = {None: 0, **{name: index for index, name in enumerate(get_args(Activation))}}
 
 
 def describe(value: Any) -> str:
@@ -65,3 +69,18 @@ def mark_written(*tensors: Tensor) -> None:
     """Lets autograd notice if one of these was saved for a backward pass. Compiled code does so itself."""
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(tensors)
+
+
+def as_number(name: str, value: Any) -> float:
+    """For an argument that goes to the kernel by value."""
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} is {describe(value)}; it must be a number")
+    if not torch.compiler.is_compiling():
+        check_fits(name, value, torch.float32)
+    return float(value)
+
+
+def activation_code(activation: Any) -> int:
+    if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}")
+    return _ACTIVATIONS[activation]

@@ -1,21 +1,17 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from narrowcast import _ops, _table
 from narrowcast._api import cast, dequantize, for_mutating_call
-from narrowcast._checks import check_fits, check_values, describe, mark_written
+from narrowcast._checks import Activation, activation_code, as_number, check_values, describe, mark_written
 from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, OUT_DTYPES
 from narrowcast._prepack import Prepacked
 from narrowcast._quantized import Quantized
-
-# In the order of the C++ enumeration.
-Activation = Literal["identity", "relu", "gelu", "gelu_tanh", "silu"]
-_ACTIVATIONS = {None: 0, **{name: index for index, name in enumerate(get_args(Activation))}}
 
 Factor = Tensor | Quantized
 Weight = Tensor | Quantized | Prepacked
@@ -136,28 +132,16 @@ def _epilogue(a: Any, activation: Any, out_dtype: Any, out: Any, fast_accum: Any
         raise TypeError(
             f"the output's type is {out_dtype!r}; it must be one of {', '.join(map(str, OUT_DTYPES))}"
         )
-    if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"activation is {activation!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}"
-        )
     if not isinstance(fast_accum, bool):
         raise TypeError(f"fast_accum is {fast_accum!r}; it must be True or False")
-    return OUT_DTYPES[out_dtype] + 16 * _ACTIVATIONS[activation] + (256 if fast_accum else 0)
-
-
-def _number(name: str, value: Any) -> float:
-    if not isinstance(value, int | float):
-        raise TypeError(f"{name} is {describe(value)}; it must be a number, so put a tensor in a Quantized")
-    if not torch.compiler.is_compiling():
-        check_fits(name, value, torch.float32)
-    return float(value)
+    return OUT_DTYPES[out_dtype] + 16 * activation_code(activation) + (256 if fast_accum else 0)
 
 
 def _tensor_or_number(name: str, value: Any, default: float) -> tuple[Tensor | None, float]:
     if value is None:
         return None, default
     if isinstance(value, int | float):
-        return None, _number(name, value)
+        return None, as_number(name, value)
     check_values(name, value)
     return value, default
 
@@ -168,7 +152,7 @@ def _options(
     """As csrc/linear_operators.cpp takes them."""
     out_scale, divisor = _tensor_or_number("out_scale", out_scale, 1.0)
     out_offset, addend = _tensor_or_number("out_offset", out_offset, 0.0)
-    scales = _number("scale", scale), _number("scale_up", scale_up)
+    scales = as_number("scale", scale), as_number("scale_up", scale_up)
     return epilogue, bias, bias_up, out_scale, out_offset, *scales, divisor, addend
 
 

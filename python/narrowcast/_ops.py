@@ -45,6 +45,11 @@ def _fake_quantize_tuple(x: Tensor, code: int, _: Tensor | None) -> tuple[Tensor
     return tuple(_fake_quantize(x, code))
 
 
+def _fake_fused(x: Tensor, code: int, weight: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
+    shape = (*x.shape[:-1], x.shape[-1] // 2) if weight is None else x.shape
+    return tuple(empty_parts(shape, scheme_from_code(code), x.device))
+
+
 def _fake_mutation(*_: Any) -> None:
     return None
 
@@ -149,3 +154,5 @@ linear_out = _operator("linear_out", _fake_mutation)
 linear_survey = _operator("linear_survey", lambda *_: "")
 prepack = _operator("prepack", _fake_prepack)
 unpack = _operator("unpack", _fake_unpack)
+fused = _operator("fused", _fake_fused)
+fused_out = _operator("fused_out", _fake_mutation)

@@ -1,4 +1,5 @@
-// quantize, and the two operations that are halves of it: amax and cast.
+// quantize, its fused forms, and the two operations that are halves of it: amax and cast.
+#include <algorithm>
 #include "api/arguments.hpp"
 #include "api/dispatch.hpp"
 #include "api/geometry.hpp"
@@ -45,6 +46,68 @@ void take_input(Arguments& arguments, const QuantizedView& x, formats::Source& s
   const formats::Scales scales = arguments.scales(kNames, x, layout, Access::read);
   source.scale = scales.scale;
   source.global_scale = scales.global_scale;
+}
+
+// The inputs of the fused operations. `shape` is y's.
+struct Normalized {
+  const TensorView& x;
+  const TensorView& weight;
+  const RmsNormOptions& options;
+  Dims shape = x.shape;
+};
+
+struct Gated {
+  const TensorView& x;
+  const GateOptions& options;
+  Dims shape;
+};
+
+void take_y(Arguments& arguments, const TensorView& y, const Dims& shape, formats::Source& source) {
+  source.keeps_y = y.present();
+  if (y.present()) source.y = arguments.rows("y_out", y, {source.dtype, shape}, Access::write);
+}
+
+void take_input(Arguments& arguments, const Normalized& input, formats::Source& source) {
+  const RmsNormOptions& options = input.options;
+  take_input(arguments, input.x, source);
+  if (!(options.eps >= 0)) arguments.fail(invalid("eps is ", options.eps, "; it must be 0 or more"));
+  if (input.weight.dtype != DType::fp32 && input.weight.dtype != source.dtype)
+    arguments.fail(
+        invalid("weight is ", input.weight.dtype, "; it must be fp32 or the type of x, ", source.dtype));
+  source.producer = formats::Producer::norm;
+  source.weight = arguments.float_array("weight", input.weight, {.shape = {source.columns}, .strides = {1}},
+                                        Access::read);
+  source.weight_offset =
+      options.weight_offset == 0 ? -0.0F : options.weight_offset;  // which changes no weight
+  source.eps = options.eps;
+  source.columns_reciprocal = 1.0F / static_cast<float>(std::max(source.columns, 1U));
+  source.adds_residual = options.residual.present();
+  if (source.adds_residual)
+    source.residual =
+        arguments.rows("residual", options.residual, {source.dtype, input.shape}, Access::write);
+  take_y(arguments, options.y_out, input.shape, source);
+}
+
+void take_input(Arguments& arguments, const Gated& input, formats::Source& source) {
+  take_input(arguments, input.x, source);
+  if (name(input.options.activation).empty())
+    arguments.fail(invalid("the activation is none of Activation's values"));
+  source.producer = formats::Producer::gate;
+  source.activation = input.options.activation;
+  take_y(arguments, input.options.y_out, input.shape, source);
+}
+
+Status check_fusable(const Scheme& scheme, const QuantizeOptions& options) {
+  if (options.amax.present() || options.channel_scale.present())
+    return invalid("amax and channel_scale belong to quantize; leave them out");
+  if (scheme.block.rows != 1 && !options.scale.present() && !options.scale_value) {
+    return invalid("a scale for block ", scheme.block,
+                   " spans rows, which a fused operation cannot measure; pass scale, or use a per-token or "
+                   "per-group scheme");
+  }
+  if (scheme.two_level() && !options.global_scale.present())
+    return invalid("a global scale spans rows, which a fused operation cannot measure; pass global_scale");
+  return {};
 }
 
 Status check_combination(const Scheme& scheme, const QuantizeOptions& options) {
@@ -121,7 +184,7 @@ Status quantize_any(const Context& context, const Input& x, const QuantizedView&
   NC_RETURN_IF_ERROR(validate(x.shape, q.scheme));
   NC_RETURN_IF_ERROR(check_combination(q.scheme, options));
   if (q.shape != x.shape)
-    return invalid("out has shape ", q.shape, "; it must have the shape of x, ", x.shape);
+    return invalid("out has shape ", q.shape, "; it must have the shape of the values, ", x.shape);
   if (q.offset.present()) return invalid("out has an offset, which quantize does not write; leave it out");
 
   const QuantizedLayout layout = quantized_layout(x.shape, q.scheme);
@@ -158,6 +221,24 @@ Status quantize(const Context& context, const TensorView& x, const QuantizedView
 Status quantize(const Context& context, const QuantizedView& x, const QuantizedView& q,
                 const QuantizeOptions& options) {
   return quantize_any(context, x, q, options);
+}
+
+Status rms_norm_quantize(const Context& context, const TensorView& x, const TensorView& weight,
+                         const QuantizedView& q, const RmsNormOptions& norm, const QuantizeOptions& options) {
+  NC_RETURN_IF_ERROR(check_fusable(q.scheme, options));
+  return quantize_any(context, Normalized{x, weight, norm}, q, options);
+}
+
+Status gated_quantize(const Context& context, const TensorView& x, const QuantizedView& q,
+                      const GateOptions& gate, const QuantizeOptions& options) {
+  NC_RETURN_IF_ERROR(validate(x.shape, Scheme{}));
+  if (x.shape.back() % 2 != 0)
+    return invalid("x has shape ", x.shape,
+                   "; its last size must be even, to hold a gate and an up projection");
+  NC_RETURN_IF_ERROR(check_fusable(q.scheme, options));
+  Dims shape = x.shape;
+  shape.back() /= 2;
+  return quantize_any(context, Gated{x, gate, shape}, q, options);
 }
 
 Status amax(const Context& context, const TensorView& x, Block block, const TensorView& out) {

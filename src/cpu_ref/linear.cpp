@@ -3,9 +3,9 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
-#include <numbers>
 
 #include "cpu_ref/loops.hpp"
+#include "cpu_ref/producers.hpp"
 #include "cpu_ref/reference.hpp"
 
 namespace narrowcast::cpu_ref {
@@ -63,17 +63,6 @@ Square sums(const LinearProblem& problem, const Operand& w, uint32_t batch, uint
     }
   }
   return result;
-}
-
-double activated(Activation activation, double x) {
-  using std::numbers::pi;
-  switch (activation) {
-    case Activation::relu: return x < 0 ? 0 : x;
-    case Activation::gelu: return x * std::erfc(-x / std::numbers::sqrt2) / 2;
-    case Activation::gelu_tanh: return x / (1 + std::exp(-std::sqrt(8 / pi) * (x + 0.044715 * x * x * x)));
-    case Activation::silu: return x / (1 + std::exp(-x));
-    default: return x;
-  }
 }
 
 double biased(const formats::Weight& w, double sum, uint32_t channel) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "cpu_ref/loops.hpp"
+#include "cpu_ref/producers.hpp"
 #include "cpu_ref/reference.hpp"
 #include "cpu_ref/scales.hpp"
 #include "narrowcast/formats/element.hpp"
@@ -24,7 +25,8 @@ struct Region {
   uint32_t column_end;
 };
 
-void read_values(const formats::Source& x, Cell first, std::span<float> values) {
+void read_values(const Input& x, Cell first, std::span<float> values) {
+  if (x.producer != formats::Producer::none) return x.produce(first, values);
   std::byte* row = x.values.row(first.row);
   with_constant<DType::fp32, DType::fp16, DType::bf16, DType::e4m3, DType::e4m3fnuz, DType::e5m2>(
       x.dtype, [=](auto dtype) {
@@ -42,7 +44,7 @@ void read_values(const formats::Source& x, Cell first, std::span<float> values) 
 
 // Calls body(first cell, values) for each run of the region.
 template <class Body>
-void for_each_run(const formats::Source& x, const Region& region, Body body) {
+void for_each_run(const Input& x, const Region& region, Body body) {
   std::array<float, kRun> buffer;
   for (uint32_t row = region.row_begin; row < region.row_end; ++row) {
     for (uint32_t column = region.column_begin; column < region.column_end; column += kRun) {
@@ -53,7 +55,7 @@ void for_each_run(const formats::Source& x, const Region& region, Body body) {
   }
 }
 
-Range measure(const formats::Source& x, const Region& region) {
+Range measure(const Input& x, const Region& region) {
   Range range;
   for_each_run(x, region, [&](Cell /*first*/, std::span<const float> values) {
     // Compared as integers: a compiler may not reorder, and so will not vectorise, a float maximum.
@@ -69,10 +71,11 @@ Range measure(const formats::Source& x, const Region& region) {
   return range;
 }
 
-void write_codes(const QuantizeProblem& problem, const Region& region, const BlockScale& scale) {
+void write_codes(const QuantizeProblem& problem, const Input& x, const Region& region,
+                 const BlockScale& scale) {
   if (problem.amax_only) return;
   const Scheme& scheme = problem.scheme;
-  for_each_run(problem.x, region, [&](Cell first, std::span<float> values) {
+  for_each_run(x, region, [&](Cell first, std::span<float> values) {
     for (float& value : values) value /= scale.divisor;
     if (scheme.rounding == Rounding::toward_zero) {
       for (float& value : values) value = std::trunc(value);
@@ -100,8 +103,9 @@ void write_codes(const QuantizeProblem& problem, const Region& region, const Blo
 class Quantizer {
  public:
   Quantizer(const Context& context, const QuantizeProblem& problem)
-      : context_(context), problem_(problem), x_(problem.x), rows_(x_.rows) {
+      : context_(context), problem_(problem), x_{problem.x}, rows_(x_.rows) {
     if (x_.num_rows != nullptr) rows_ = std::clamp<int64_t>(*x_.num_rows, 0, x_.rows);
+    x_.prepare(context, rows_);
   }
 
   void run() {
@@ -111,7 +115,7 @@ class Quantizer {
     if (problem_.blocks.kind == BlockKind::tensor) {
       const BlockScale scale = choose_scale({}, [&] { return measure_tensor(); });
       for_each_row(context_, rows_, x_.columns,
-                   [&](uint32_t row) { write_codes(problem_, whole_row(row), scale); });
+                   [&](uint32_t row) { write_codes(problem_, x_, whole_row(row), scale); });
       return;
     }
     const int64_t elements = int64_t{x_.columns} * problem_.scheme.block.rows;
@@ -119,7 +123,7 @@ class Quantizer {
       for (uint32_t column = 0; column < problem_.scale_grid.columns; ++column) {
         const Region region = region_of({row, column});
         if (region.row_begin >= region.row_end) return;
-        write_codes(problem_, region, choose_scale({row, column}, [&] { return measure(x_, region); }));
+        write_codes(problem_, x_, region, choose_scale({row, column}, [&] { return measure(x_, region); }));
       }
     });
   }
@@ -196,7 +200,7 @@ class Quantizer {
 
   const Context& context_;
   const QuantizeProblem& problem_;
-  const formats::Source& x_;
+  Input x_;
   uint32_t rows_;
   float global_scale_ = 1;
 };

@@ -161,7 +161,9 @@ Status survey(const Context& context, const formats::LinearProblem& problem, Lin
   survey.key = plan::tuning_key(problem, *facts);
   if (problem.empty()) return {};
   std::vector<plan::Candidate> all = plan::candidates(problem, *facts);
-  std::ranges::stable_sort(all, {}, &plan::Candidate::microseconds);
+  // `run` takes the first of the quickest too.
+  std::ranges::iter_swap(all.begin(), std::ranges::min_element(all, {}, &plan::Candidate::microseconds));
+  std::ranges::sort(all.begin() + 1, all.end(), {}, &plan::Candidate::microseconds);
   for (const plan::Candidate& candidate : all) survey.plans.push_back(candidate.plan);
   return {};
 }

@@ -6,6 +6,7 @@
 #include "narrowcast/context.hpp"
 #include "narrowcast/formats/linear_problem.hpp"
 #include "narrowcast/formats/problem.hpp"
+#include "narrowcast/linear.hpp"
 #include "narrowcast/status.hpp"
 
 namespace narrowcast::gpu {

@@ -10,6 +10,7 @@
 #include "narrowcast/kernels/partial_maxima.hpp"
 #include "narrowcast/kernels/quantize_given.hpp"
 #include "narrowcast/kernels/quantize_groups.hpp"
+#include "narrowcast/kernels/quantize_normalized.hpp"
 #include "narrowcast/kernels/quantize_regions.hpp"
 #include "narrowcast/kernels/recipe.hpp"
 #include "narrowcast/kernels/rewrite.hpp"
@@ -26,7 +27,7 @@ template <size_t Index>
 const void* handle_of() {
   constexpr kernels::Instance kEntry = plan::kInstances[Index];
   using R = kernels::Recipe<kEntry.width, kEntry.packs, kEntry.dtype, kEntry.format, kEntry.scale_format,
-                            kEntry.group, kEntry.flat>;
+                            kEntry.group, kEntry.flat, kEntry.input>;
   if constexpr (kEntry.family == Family::groups) {
     return kernel_handle<QuantizeArgs, kernels::quantize_groups<R>>();
   } else if constexpr (kEntry.family == Family::rows) {
@@ -35,6 +36,8 @@ const void* handle_of() {
     return kernel_handle<QuantizeArgs, kernels::quantize_row_slices<R>>();
   } else if constexpr (kEntry.family == Family::tiles) {
     return kernel_handle<QuantizeArgs, kernels::quantize_tiles<R>>();
+  } else if constexpr (kEntry.family == Family::normalized) {
+    return kernel_handle<QuantizeArgs, kernels::quantize_normalized<R>>();
   } else if constexpr (kEntry.family == Family::given_scale) {
     return kernel_handle<QuantizeArgs, kernels::quantize_given_scale<R>>();
   } else if constexpr (kEntry.family == Family::given_amax) {

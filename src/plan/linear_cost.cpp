@@ -44,14 +44,14 @@ double soft_maximum(double a, double b, double c) {
 
 double hopper_time(const LinearProblem& problem, const Candidate& candidate, const DeviceFacts& facts) {
   const LinearPlan& plan = candidate.plan;
-  const Costs& costs = problem.a.quantized()      ? kEightBits
-                       : problem.w[0].bits() == 4 ? kFourBitWeights
-                                                  : kEightBitWeights;
+  const Costs& weight_only = problem.w[0].bits() == 4 ? kFourBitWeights : kEightBitWeights;
+  const Costs& costs = problem.a.quantized() ? kEightBits : weight_only;
   const bool narrow = plan.kernel == Kernel::narrow;
   const kernels::TileOrder order = tile_order(problem, plan);
 
   // A cluster lies within one GPC, so large ones leave multiprocessors idle.
-  const double usable = facts.multiprocessors * (plan.cluster <= 2 ? 1 : plan.cluster <= 4 ? 0.91 : 0.82);
+  const double usable =
+      facts.multiprocessors * (1 - (plan.cluster > 2 ? 0.09 : 0) - (plan.cluster > 4 ? 0.09 : 0));
   const double blocks =
       std::ceil(static_cast<double>(order.count) * plan.cluster / usable);  // on the busiest
   const double rounds = narrow && plan.tokens <= 32 ? std::ceil(blocks / 2) : blocks;
@@ -75,7 +75,8 @@ double hopper_time(const LinearProblem& problem, const Candidate& candidate, con
   const double a_bytes = static_cast<double>(problem.batches) * problem.m * problem.k * problem.a.bits() / 8;
   const double w_bytes = static_cast<double>(problem.batches) * problem.weights() * problem.n * problem.k *
                          problem.w[0].bits() / 8;
-  const double start = costs.start + (!narrow ? costs.wide_start : blocks > 1 ? costs.crowding : 0);
+  const double start =
+      costs.start + (narrow ? 0 : costs.wide_start) + (narrow && blocks > 1 ? costs.crowding : 0);
   return start + end +
          soft_maximum(work, (a_bytes + w_bytes) / kMemoryRate,
                       (a_bytes * order.across + w_bytes * order.down) / costs.cache_rate);

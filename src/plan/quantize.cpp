@@ -17,6 +17,7 @@ namespace {
 
 using formats::BlockKind;
 using formats::ceil_div;
+using formats::Producer;
 using formats::QuantizeProblem;
 using Step = QuantizePlan::Step;
 
@@ -35,7 +36,7 @@ QuantizeProblem flattened(QuantizeProblem problem) {
       problem.codes.data == nullptr ||
       problem.codes.row_bytes * 8 == int64_t{x.columns} * formats::code_bits(problem.scheme.format);
   const bool dense = x.values.row_bytes == int64_t{x.columns} * size_of(x.dtype) && dense_codes &&
-                     x.num_rows == nullptr && !x.channel_scale;
+                     x.num_rows == nullptr && !x.channel_scale && x.producer == Producer::none;
   if (count == 0 || (dense && count <= INT32_MAX)) {
     x.rows = 1;
     x.columns = static_cast<uint32_t>(count);
@@ -63,6 +64,7 @@ class Planner {
   }
 
   QuantizePlan plan(QuantizeProblem problem) {
+    if (elements(problem) == 0) problem.x.producer = Producer::none;
     if (computes_global_scale(problem)) {
       add_global_scale(problem);
       problem.given.global_scale = problem.out.global_scale;
@@ -73,6 +75,8 @@ class Planner {
 
     if (problem.scale_grid.rows == 0 || problem.scale_grid.columns == 0) {
       add_global_scale_copy(problem);
+    } else if (problem.x.producer == Producer::norm) {
+      add_normalized(problem);
     } else if (problem.is_static() || problem.has_block_amax()) {
       add_given(problem);
     } else if (problem.blocks.kind == BlockKind::tile) {
@@ -103,18 +107,29 @@ class Planner {
     const formats::Source& x = problem.x;
     const Scheme& scheme = problem.scheme;
     if (x.channel_scale || scheme.zero_point) return 0;
-    const int input_width = aligned_width(x.values, x.rows, x.columns, 8 * size_of(x.dtype));
-    if (family == Family::partials) return input_width;
+    if (family == Family::partials) return aligned_width(x.values, x.rows, x.columns, 8 * size_of(x.dtype));
     if (problem.amax_only || !problem.saturate) return 0;
     if (family == Family::given_amax && problem.amax.dtype != DType::fp32) return 0;
     if (scheme.scale_format == ScaleFormat::e4m3 && !scheme.two_level()) return 0;
     // The short division by code_max could round a subnormal quotient wrongly in these cases.
     const float code_max = formats::code_max(scheme);
     if (code_max != std::floor(code_max) || (scheme.two_level() && scheme.amax_limit)) return 0;
-    const bool given = family == Family::given_scale || family == Family::given_amax;
+    const bool given = problem.is_static() || family == Family::given_amax;
     if (given && problem.blocks.kind != BlockKind::tensor) return 0;
-    return std::min(input_width,
-                    aligned_width(problem.codes, x.rows, x.columns, formats::code_bits(scheme.format)));
+    return input_of(problem) == Input::ragged ? 8 : common_width(problem);
+  }
+
+  static int common_width(const QuantizeProblem& problem) {
+    const formats::Source& x = problem.x;
+    int width = aligned_width(problem.codes, x.rows, x.columns, formats::code_bits(problem.scheme.format));
+    for (const formats::Matrix& values : {x.values, x.residual, x.y, formats::Matrix{x.weight.data}})
+      width = std::min(width, aligned_width(values, x.rows, x.columns, 8 * size_of(x.dtype)));
+    return width;
+  }
+
+  static Input input_of(const QuantizeProblem& problem) {
+    if (problem.x.producer == Producer::gate) return Input::gated;
+    return problem.x.producer == Producer::none && common_width(problem) < 8 ? Input::ragged : Input::aligned;
   }
 
   Step start(const QuantizeProblem& problem, Family family, int width, int packs) const {
@@ -125,6 +140,7 @@ class Planner {
              const Choices& choices) const {
     Instance wish{family, width, packs, problem.x.dtype};
     if (family != Family::partials) {
+      wish.input = input_of(problem);
       wish.format = problem.scheme.format;
       wish.scale_format = problem.scheme.scale_format;
       if (problem.blocks.kind == BlockKind::group) wish.group = problem.scheme.block.columns;
@@ -181,7 +197,20 @@ class Planner {
       if (kernel.family == Family::row_slices && try_regions(step, columns, rows * kernel.packs)) return;
     }
     if (try_regions(start(problem, Family::rows, few && columns <= 2048 ? 8 : 16, 1), columns, rows)) return;
-    try_regions(start(problem, Family::rows, 8, 4, {.general = choices_.general}), columns, rows);
+    if (try_regions(start(problem, Family::rows, 8, 4, {.general = choices_.general}), columns, rows)) return;
+    try_regions(start(problem, Family::rows, 8, 1, {.general = true}), columns, rows);
+  }
+
+  // The block's size sets the order of the sum, so it follows from the row's length alone.
+  void add_normalized(const QuantizeProblem& problem) {
+    const int64_t needed = ceil_div(problem.x.columns, 16);
+    Step step = start(problem, Family::normalized, 8, 2,
+                      {.general = choices_.general || needed > device::kMaxThreads});
+    step.args.lanes_log2 =
+        std::countr_zero(static_cast<uint32_t>(std::max(problem.scheme.block.columns, 8) / 8));
+    step.threads = block_threads(needed, facts_, {});
+    step.args.grid.blocks = problem.x.rows;
+    add_with_padding(step);
   }
 
   void add_tiles(const QuantizeProblem& problem) {

@@ -46,6 +46,7 @@ kernels::ScaleRule scale_rule(const formats::QuantizeProblem& problem) {
       .toward_zero = scheme.rounding == Rounding::toward_zero,
       .saturate = problem.saturate,
       .amax_only = problem.amax_only,
+      .is_static = problem.is_static(),
   };
 }
 

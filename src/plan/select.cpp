@@ -27,9 +27,10 @@ size_t select(Instance wish, int max_width, const Choices& choices) {
   for (const Instance& entry : std::ranges::equal_range(kInstances, wish.family, {}, &Instance::family)) {
     int distance = kGeneralDistance;
     if (!entry.general()) {
-      const bool same_types = entry.dtype == wish.dtype && entry.format == wish.format &&
-                              entry.scale_format == wish.scale_format &&
-                              (entry.group == 0 || entry.group == wish.group);
+      const bool same_types =
+          entry.dtype == wish.dtype && entry.format == wish.format &&
+          entry.scale_format == wish.scale_format && entry.input == wish.input &&
+          (entry.group == wish.group || (entry.group == 0 && wish.family != Family::normalized));
       if (choices.general || !same_types || entry.width > max_width || (entry.flat && !wish.flat)) continue;
       // A pinned group size matters most. Then, elements in flight matter more than how they are split.
       distance = 1024 * static_cast<int>(entry.group != wish.group) +

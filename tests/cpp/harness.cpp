@@ -33,7 +33,11 @@ class Call {
     return value ? input(Values::of(dtype, {*value}), {.shape = {1}}) : TensorView{};
   }
 
-  Rows x() const { return {device_, call_.x.dtype, call_.shape, call_.x_placement, &call_.x.bytes}; }
+  Rows x() const {
+    Dims shape = call_.shape;
+    if (call_.gate) shape.back() *= 2;
+    return {device_, call_.x.dtype, shape, call_.x_placement, &call_.x.bytes};
+  }
 
  private:
   Device device_;
@@ -41,6 +45,22 @@ class Call {
   std::vector<Buffer> inputs_;
   Buffer workspace_;
 };
+
+Result run_fused(Device device, const Case& call, Call& owner, const TensorView& x, const Stored& q,
+                 const QuantizeOptions& options) {
+  const bool adds = call.residual.dtype != DType::none;
+  const Rows y(device, x.dtype, call.shape, call.x_placement);
+  const Rows residual(device, x.dtype, call.shape, call.x_placement, adds ? &call.residual.bytes : nullptr);
+  const TensorView y_out = call.keeps_y ? y.view() : TensorView{};
+  const RmsNormOptions norm{call.eps, call.weight_offset, adds ? residual.view() : TensorView{}, y_out};
+  const TensorView weight = owner.input(call.norm_weight, {.shape = {call.shape.back()}});
+  require(call.gate ? gated_quantize(owner.context(), x, q.view(), {*call.gate, y_out}, options)
+                    : rms_norm_quantize(owner.context(), x, weight, q.view(), norm, options));
+  Result result = q.read();
+  result.y = y.read();
+  result.residual = residual.read();
+  return result;
+}
 
 Format format_of(DType fp8) {
   if (fp8 == DType::e4m3) return Format::e4m3;
@@ -90,6 +110,9 @@ std::ostream& operator<<(std::ostream& stream, const Case& call) {
   flag(call.amax.dtype != DType::none, " amax");
   flag(call.channel_scale.dtype != DType::none, " channel_scale");
   flag(call.num_rows.has_value(), " num_rows");
+  flag(call.gate.has_value(), " gate");
+  flag(call.norm_weight.dtype != DType::none, " norm");
+  flag(call.residual.dtype != DType::none, " residual");
   flag(call.choices.general, " general");
   return stream << " width " << call.choices.width << " packs " << call.choices.packs << " threads "
                 << call.choices.threads;
@@ -129,6 +152,8 @@ Result run_quantize(Device device, const Case& call) {
       .channel_scale = owner.input(call.channel_scale, {.shape = {call.shape.back()}}),
       .num_rows = owner.scalar(DType::int32, call.num_rows),
   };
+  if (call.gate || call.norm_weight.dtype != DType::none)
+    return run_fused(device, call, owner, x.view(), q, options);
   const Context context = owner.context(quantize_workspace_size(x.view(), call.scheme));
   if (call.x_scale) {
     const QuantizedView fp8{
@@ -138,6 +163,18 @@ Result run_quantize(Device device, const Case& call) {
     require(quantize(context, x.view(), q.view(), options));
   }
   return q.read();
+}
+
+::testing::AssertionResult quantizes_its_y(Device device, Case call) {
+  const Result fused = run_quantize(device, call);
+  Case plain = call;
+  plain.x.bytes = fused.y;
+  plain.gate = {};
+  plain.norm_weight = {};
+  const Result expected = run_quantize(Device::cpu(), plain);
+  if (auto same = same_bytes(fused, expected); !same) return same << " for " << call;
+  call.keeps_y = false;
+  return same_bytes(run_quantize(device, call), expected) << " without y, for " << call;
 }
 
 Bytes run_amax(Device device, const Case& call) {

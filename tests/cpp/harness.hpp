@@ -53,6 +53,14 @@ struct Case {
   Values channel_scale{};
   std::optional<int32_t> num_rows{};
   plan::Choices choices{};
+
+  // For a fused call, where `shape` is that of y.
+  std::optional<Activation> gate{};
+  Values norm_weight{};
+  Values residual{};
+  float eps = 1e-6F;
+  float weight_offset = 0;
+  bool keeps_y = true;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Case& call);
@@ -66,6 +74,8 @@ struct Result {
   Bytes zero_point{};
   Bytes global_scale{};
   Values offset{};
+  Bytes y{};  // these two are a fused call's
+  Bytes residual{};
 
   std::vector<float> scales() const;
 };
@@ -79,6 +89,9 @@ Bytes run_cast(Device device, const Case& call, bool saturate);
 Bytes run_dequantize(Device device, const Result& q, DType dtype, const Case& placed = {});
 Result run_with_layout(Device device, const Result& q, ScaleLayout layout, const Case& placed = {});
 Result run_to_fnuz(Device device, const Result& q, const Case& placed = {});
+
+// Whether a fused call gives the reference's bytes for its own y, whether it is asked for y or not.
+::testing::AssertionResult quantizes_its_y(Device device, Case call);
 
 // Runs a test on the CPU and every GPU, real or simulated. With none, GPU 0 is reported as skipped.
 class OnDevice : public ::testing::TestWithParam<Device> {

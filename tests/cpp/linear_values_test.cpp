@@ -123,7 +123,8 @@ TEST_P(LinearValues, NanStaysInItsRow) {
     Product product{
         Side::of(fp8_token, {3, 16}, kOnes, scales), Side::of(fp8_token, {16, 16}, kOnes), {}, dtype};
     product.options.activation = dtype == DType::bf16 ? Activation::gelu : Activation::relu;
-    expect(product, [=](int64_t row, int64_t) { return row != 1 ? 16 : dtype == DType::int8 ? 0 : NAN; });
+    const float nan = dtype == DType::int8 ? 0 : NAN;
+    expect(product, [=](int64_t row, int64_t) { return row == 1 ? nan : 16; });
   }
 }
 

@@ -39,7 +39,7 @@ TEST_P(LinearWeights, EveryFiniteCodeAtEveryPlace) {
     const Side w =
         Side::of({format, Block::token()}, {is_simulated(device()) ? count : 2 * count, k}, values);
     for (const DType dtype : {DType::bf16, DType::fp16})
-      expect_both(dtype, k, identity, w, [&](int64_t row, int64_t column) { return values(column, row); });
+      expect_both(dtype, k, identity, w, [&](int64_t token, int64_t n) { return values(n, token); });
   }
 }
 
@@ -61,7 +61,7 @@ TEST_P(LinearWeights, EveryScaleByteThatTheTypeCanHold) {
         return holds ? scale : 1;
       };
       expect_both(dtype, 16, identity, Side::of(scheme, {256, 16}, codes, scales),
-                  [&](int64_t row, int64_t column) { return codes(column, row) * scales(column, 0); });
+                  [&](int64_t token, int64_t n) { return codes(n, token) * scales(n, 0); });
     }
   }
 }

@@ -203,7 +203,7 @@ void add_random_epilogue(Random& random, Product& product) {
   const Dims& shape = product.w.q.shape;
   const int64_t n = shape[shape.rank() - 2];
   const auto maybe_bias = [&] {
-    const DType dtype = random.pick({DType::none, DType::fp32, DType::bf16, DType::fp16});
+    const auto dtype = random.pick({DType::none, DType::fp32, DType::bf16, DType::fp16});
     return dtype == DType::none ? Values{} : small_integers(random, dtype, n);
   };
   LinearOptions& options = product.options;
@@ -227,7 +227,7 @@ void add_random_epilogue(Random& random, Product& product) {
   options.out_scale_value = random.pick({3.0F, 100.0F});
   options.out_offset_value = random.pick({0.0F, 0.5F});
   if (random.one_in(2)) return;
-  const int64_t count = random.pick<int64_t>({1, n});
+  const auto count = random.pick<int64_t>({1, n});
   const auto scales = [&](int64_t, int64_t) { return static_cast<float>(random.between(1, 50)); };
   product.out_scale = {DType::fp32, Side::of(DType::fp32, {count}, scales).q.data};
   product.out_offset = small_integers(random, DType::bf16, count);

@@ -80,6 +80,9 @@ class MatchesReference : public OnDevice {
     // A gap after each row keeps the tensor from being taken as one long row.
     call.x_placement.gap = 16;
     if (kernel.flat) call.shape = {3120};
+    if (kernel.input == kernels::Input::ragged) call.shape = {9, 1041};
+    if (kernel.family == Family::normalized)
+      call.scheme.block = kernel.group == 0 ? Block::token() : Block::group(kernel.group);
     if (kernel.family == Family::tiles) {
       call.scheme.block = Block::tile();
       call.shape = {130, 144};
@@ -91,7 +94,15 @@ class MatchesReference : public OnDevice {
       const Result q = random.quantized(call.scheme, call.shape);
       return same_bytes(run_to_fnuz(device(), q, call), run_to_fnuz(kCpu, q));
     }
-    call.x = random.values(dtype, element_count(call.shape), random.one_in(2));
+    const bool gated = kernel.input == kernels::Input::gated;
+    call.x = random.values(dtype, element_count(call.shape) * (gated ? 2 : 1), random.one_in(2));
+    if (gated) call.gate = Activation::silu;
+    if (kernel.family == Family::normalized)
+      call.norm_weight = random.values(dtype, call.shape.back(), false);
+    if (gated || kernel.family == Family::normalized) {
+      if (call.scheme.two_level()) call.global_scale = 0.01F;
+      return quantizes_its_y(device(), call);
+    }
     return quantizes(call);
   }
 };

@@ -138,6 +138,7 @@ inline float divide(float a, float b) { return a / b; }
 inline float clamp(float value, float low, float high) { return std::fmin(std::fmax(value, low), high); }
 
 inline float rough_exp2(float value) { return value < -126 ? 0 : std::exp2(value); }
+inline float rough_rsqrt(float value) { return static_cast<float>(1 / std::sqrt(double{value})); }
 inline float rough_reciprocal(float value) { return std::fabs(value) > 0x1p126F ? 0 : 1 / value; }
 
 // Wrong wherever the abstraction promises nothing.

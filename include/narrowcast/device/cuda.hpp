@@ -59,6 +59,8 @@ NC_DEVICE float rough_exp2(float value) {
   return value;
 }
 
+NC_DEVICE float rough_rsqrt(float value) { return rsqrtf(value); }
+
 NC_DEVICE float rough_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

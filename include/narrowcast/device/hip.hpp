@@ -72,6 +72,7 @@ NC_DEVICE void compute_now(T& /*value*/) {}
 NC_DEVICE float divide(float a, float b) { return a / b; }
 NC_DEVICE float reciprocal(float value) { return 1.0F / value; }
 NC_DEVICE float rough_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+NC_DEVICE float rough_rsqrt(float value) { return __builtin_amdgcn_rsqf(value); }
 NC_DEVICE float rough_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 NC_DEVICE float clamp(float value, float low, float high) {
   return __builtin_amdgcn_fmed3f(value, low, high);

@@ -1,4 +1,4 @@
-// Maxima across threads. Every thread of the wave or block must call, and every one gets the result.
+// Maxima and sums across threads. Every thread of the wave or block must call, and every one gets the result.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +37,30 @@ NC_DEVICE uint32_t block_max(uint32_t value, WaveMaxima& maxima) {
   if (lane == 0) maxima.store(thread_index() / isa().wave_size, value);
   barrier();
   return wave_max(maxima.load(formats::smaller(lane, last_wave)));
+}
+
+// Over each run of `lanes` neighbours, in an order that depends on nothing else.
+NC_DEVICE float lanes_sum(float value, uint32_t lanes) {
+  NC_UNROLL
+  for (uint32_t mask = 1; mask < isa().wave_size; mask *= 2) {
+    if (mask < lanes) value += formats::float_of(shuffle_xor(formats::bits_of(value), mask));
+  }
+  return value;
+}
+
+using WaveTotals = Shared<float, kMaxWaves>;
+
+// A barrier must come between these two.
+NC_DEVICE void begin_block_sum(float value, WaveTotals& totals) {
+  value = lanes_sum(value, isa().wave_size);
+  if (lane_index() == 0) totals.store(thread_index() / isa().wave_size, value);
+}
+
+NC_DEVICE float end_block_sum(WaveTotals& totals) {
+  const uint32_t waves = block_size() / isa().wave_size;
+  const uint32_t lanes = waves <= 8 ? 8 : kMaxWaves;
+  const uint32_t wave = lane_index() & (lanes - 1);
+  return lanes_sum(wave < waves ? totals.load(wave) : 0, lanes);
 }
 
 }  // namespace narrowcast::device

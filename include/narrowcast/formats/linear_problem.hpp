@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "narrowcast/activation.hpp"
 #include "narrowcast/formats/bits.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/operands.hpp"
 #include "narrowcast/formats/panels.hpp"
 #include "narrowcast/formats/scale_grid.hpp"
-#include "narrowcast/linear.hpp"
 
 namespace narrowcast::formats {
 

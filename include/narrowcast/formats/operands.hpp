@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "narrowcast/activation.hpp"
 #include "narrowcast/formats/bits.hpp"
 #include "narrowcast/formats/scale_grid.hpp"
 #include "narrowcast/tensor.hpp"
@@ -29,16 +30,28 @@ struct Matrix {
   NC_INLINE constexpr std::byte* row(uint32_t index) const { return at(index, 0); }
 };
 
-// The values to quantize.
+enum class Producer : uint8_t { none, gate, norm };
+
+// The values to quantize, or what they are produced from. `columns` counts the former.
 struct Source {
   Matrix values{};
   uint32_t rows = 0;
   uint32_t columns = 0;
   const int32_t* num_rows = nullptr;
   DType dtype = DType::fp32;
+  Producer producer = Producer::none;
+  Activation activation = Activation::identity;
+  bool keeps_y = false;
+  bool adds_residual = false;
   Array channel_scale{};
   Array scale{};  // with `global_scale`, what FP8 values are multiplied by
   Array global_scale{};
+  Array weight{};  // this and the next four are the norm's
+  float weight_offset = 0;
+  float eps = 0;
+  float columns_reciprocal = 1;
+  Matrix residual{};
+  Matrix y{};
 
   NC_INLINE constexpr const std::byte* at(Cell cell) const {
     return values.at(cell.row, uint64_t{cell.column} * size_of(dtype));

@@ -1,8 +1,10 @@
 // Each activation takes at most two special-function instructions, which are what an epilogue waits for.
 #pragma once
 
+#include <numbers>
+
+#include "narrowcast/activation.hpp"
 #include "narrowcast/device/device.hpp"
-#include "narrowcast/linear.hpp"
 
 namespace narrowcast::kernels {
 
@@ -13,7 +15,9 @@ NC_DEVICE float damped(float x, float exponent) {
   return x * device::rough_reciprocal(1 + device::rough_exp2(exponent));
 }
 
-NC_DEVICE float silu(float x) { return damped(x, x * -1.44269504F); }
+NC_DEVICE float silu(float x) { return damped(x, x * -std::numbers::log2e_v<float>); }
+
+// NOLINTNEXTLINE(modernize-use-std-numbers): the factor is only close to ln 10
 NC_DEVICE float gelu_tanh(float x) { return damped(x, x * fmaf(x * x, -0.102943240F, -2.30220820F)); }
 
 // relu(x) - t Φ(-t), with t = |x|. The polynomial is a minimax fit of log2 Φ(-t) that puts Φ within 5e-8,

@@ -17,12 +17,20 @@ enum class Family : uint8_t {
   rows,        // a block of threads takes a row
   row_slices,  // several blocks each measure a whole row, and encode a slice of it
   tiles,       // a block of threads takes a tile
+  normalized,  // RMSNorm, with a block of threads for each row
   given_scale,
   given_amax,  // by the caller, or as partial maxima
   partials,    // the first pass of a per-tensor scale
   dequantize,
   copy_scales,
   fnuz_codes,
+};
+
+// What a tuned kernel loads.
+enum class Input : uint8_t {
+  aligned,
+  ragged,  // 16-bit values to one-byte codes, at any address and of any width
+  gated,
 };
 
 // One compiled kernel. A general one reads its types at run time and takes any alignment and option.
@@ -35,6 +43,7 @@ struct Instance {
   ScaleFormat scale_format = ScaleFormat::fp32;
   int group = 0;      // the one group size that it takes; 0 for any
   bool flat = false;  // takes one row, with no `num_rows` and no tiled layout, and so indexes cheaply
+  Input input = Input::aligned;
 
   constexpr bool general() const { return dtype == DType::none; }
 
@@ -65,6 +74,7 @@ struct ScaleRule {
   bool toward_zero = false;
   bool saturate = true;
   bool amax_only = false;
+  bool is_static = false;
 };
 
 // The cells of a tiled layout that may be padding: those right of the scales, and then all from the first

@@ -11,6 +11,7 @@
 #include "narrowcast/formats/operands.hpp"
 #include "narrowcast/kernels/extent.hpp"
 #include "narrowcast/kernels/position.hpp"
+#include "narrowcast/kernels/unaligned.hpp"
 
 namespace narrowcast::kernels {
 
@@ -26,10 +27,14 @@ template <DType T, int Width>
 struct NarrowPack {
   device::Words<Width / 2> words;
 
-  NC_DEVICE static NarrowPack load(const formats::Source& /*x*/, const Slot& slot) {
+  NC_DEVICE static NarrowPack load_at(const std::byte* address, uint32_t count) {
     NarrowPack pack{};
-    if (slot.count != 0) pack.words = device::load<device::Words<Width / 2>>(slot.values);
+    if (count != 0) pack.words = device::load<device::Words<Width / 2>>(address);
     return pack;
+  }
+
+  NC_DEVICE static NarrowPack load(const formats::Source& /*x*/, const Slot& slot) {
+    return load_at(slot.values, slot.count);
   }
 
   NC_DEVICE Extent extent(bool /*two_sided*/) const {
@@ -55,36 +60,39 @@ struct NarrowPack {
   }
 };
 
-// The first `count` of eight fp32, fp16 or bf16 values, at any element's address.
-NC_DEVICE Chunk load_chunk(const std::byte* address, DType dtype, uint32_t count) {
-  const bool whole = count == kChunk && device::is_aligned(address, 16);
-  if (dtype == DType::fp32) {
-    device::Words<kChunk> words{};
-    if (whole) {
-      words = device::load<device::Words<kChunk>>(address);
-    } else {
-      NC_UNROLL
-      for (uint32_t i = 0; i < kChunk; ++i) {
-        if (i < count) words.word[i] = device::load<uint32_t>(address + size_t{4} * i);
-      }
-    }
-    Chunk chunk;
-    NC_UNROLL
-    for (int i = 0; i < kChunk; ++i) chunk.value[i] = formats::float_of(words.word[i]);
-    return chunk;
+// The same from any address of an element, and up to any end of a row.
+template <DType T>
+struct RaggedPack : NarrowPack<T, kChunk> {
+  NC_DEVICE static RaggedPack load(const formats::Source& /*x*/, const Slot& slot) {
+    return {{load_halves(slot.values, slot.count)}};
   }
-  device::Words<kChunk / 2> words{};
-  if (whole) {
-    words = device::load<device::Words<kChunk / 2>>(address);
-  } else {
-    NC_UNROLL
-    for (uint32_t i = 0; i < kChunk; ++i) {
-      if (i < count)
-        words.word[i / 2] |= uint32_t{device::load<uint16_t>(address + size_t{2} * i)} << (i % 2 * 16);
-    }
-  }
+};
+
+NC_DEVICE Chunk widened(const device::Words<kChunk / 2>& words, DType dtype) {
   if (dtype == DType::fp16) return NarrowPack<DType::fp16, kChunk>{words}.chunk(0);
   return NarrowPack<DType::bf16, kChunk>{words}.chunk(0);
+}
+
+// Eight, or none.
+NC_DEVICE Chunk load_aligned_floats(const std::byte* address, uint32_t count) {
+  device::Words<kChunk> words{};
+  if (count != 0) words = device::load<device::Words<kChunk>>(address);
+  Chunk chunk;
+  NC_UNROLL
+  for (int i = 0; i < kChunk; ++i) chunk.value[i] = formats::float_of(words.word[i]);
+  return chunk;
+}
+
+// The first `count` of eight fp32, fp16 or bf16 values, at any element's address.
+NC_DEVICE Chunk load_chunk(const std::byte* address, DType dtype, uint32_t count) {
+  if (dtype != DType::fp32) return widened(load_halves(address, count), dtype);
+  if (count == kChunk && device::is_aligned(address, 16)) return load_aligned_floats(address, count);
+  Chunk chunk{};
+  NC_UNROLL
+  for (uint32_t i = 0; i < kChunk; ++i) {
+    if (i < count) chunk.value[i] = device::load<float>(address + size_t{4} * i);
+  }
+  return chunk;
 }
 
 NC_DEVICE Chunk load_fp8_chunk(const formats::Source& x, const std::byte* address, uint32_t count) {
@@ -135,16 +143,20 @@ struct GeneralPack {
   NC_DEVICE Chunk chunk(int /*index*/) const { return values; }
 };
 
-template <class R>
-using PackOf = std::conditional_t<R::kGeneral, GeneralPack, NarrowPack<R::kDType, R::kWidth>>;
+// Aligned fp32 values.
+struct WidePack : GeneralPack {
+  NC_DEVICE static WidePack load(const formats::Source& /*x*/, const Slot& slot) {
+    return {{load_aligned_floats(slot.values, slot.count)}};
+  }
+};
 
-// Issues every load before any is used.
 template <class R>
-NC_DEVICE void load_packs(const formats::Source& x, const Slot (&slots)[R::kPacks],
-                          PackOf<R> (&packs)[R::kPacks]) {
-  NC_UNROLL
-  for (int i = 0; i < R::kPacks; ++i) packs[i] = PackOf<R>::load(x, slots[i]);
-}
+using TunedPack = std::conditional_t<
+    R::kDType == DType::fp32, WidePack,
+    std::conditional_t<R::kInput == Input::ragged, RaggedPack<R::kDType>, NarrowPack<R::kDType, R::kWidth>>>;
+
+template <class R>
+using PackOf = std::conditional_t<R::kGeneral, GeneralPack, TunedPack<R>>;
 
 template <class Pack, int N>
 NC_DEVICE Extent extent_of(const Pack (&packs)[N], bool two_sided) {

@@ -9,6 +9,7 @@
 #include "narrowcast/kernels/extent.hpp"
 #include "narrowcast/kernels/pack.hpp"
 #include "narrowcast/kernels/position.hpp"
+#include "narrowcast/kernels/producers.hpp"
 
 namespace narrowcast::kernels {
 

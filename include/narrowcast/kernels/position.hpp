@@ -51,16 +51,18 @@ NC_DEVICE Bounds live_bounds(const formats::Source& x) {
 struct Slot {
   const std::byte* values;
   std::byte* codes;
+  uint32_t row;
   uint32_t column;
   uint32_t count;  // of its elements that are inside the bounds
 };
 
 template <class R>
 NC_DEVICE Slot slot_at(const QuantizeArgs& args, Cell cell, Bounds bounds) {
-  const uint32_t count =
-      R::kGeneral ? bounds.count(cell, R::kWidth) : R::kWidth * uint32_t{bounds.contain(cell)};
+  const uint32_t count = R::kGeneral || R::kInput == Input::ragged
+                             ? bounds.count(cell, R::kWidth)
+                             : R::kWidth * uint32_t{bounds.contain(cell)};
   return {args.x.at(cell), args.codes.at(cell.row, formats::code_bytes(args.rule.format, cell.column)),
-          cell.column, count};
+          cell.row, cell.column, count};
 }
 
 // Whatever is worked out before wait_for_inputs() overlaps the previous kernel, and so is free.

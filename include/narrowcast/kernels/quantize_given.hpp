@@ -10,6 +10,7 @@
 #include "narrowcast/kernels/pack.hpp"
 #include "narrowcast/kernels/partial_maxima.hpp"
 #include "narrowcast/kernels/position.hpp"
+#include "narrowcast/kernels/producers.hpp"
 #include "narrowcast/kernels/scale.hpp"
 
 namespace narrowcast::kernels {
@@ -37,7 +38,7 @@ NC_DEVICE void quantize_given(QuantizeArgs args) {
   const ScaleWriter writer(args, scale_cell, args.blocks.starts_block(cells[0]));
 
   device::wait_for_inputs();
-  const auto pack = PackOf<R>::load(args.x, slots[0]);
+  const auto pack = load_pack<R>(args.x, slots[0]);
   const float global_scale = device::load_global_scale(args.given_global_scale);
 
   // A per-tensor scale is written even if no row is live.

@@ -6,6 +6,7 @@
 #include "narrowcast/kernels/encoder.hpp"
 #include "narrowcast/kernels/pack.hpp"
 #include "narrowcast/kernels/position.hpp"
+#include "narrowcast/kernels/producers.hpp"
 #include "narrowcast/kernels/scale.hpp"
 
 namespace narrowcast::kernels {
@@ -27,7 +28,7 @@ NC_KERNEL void quantize_groups(const QuantizeArgs arguments) {
   const ScaleWriter writer(args, {cells[0].row, (cells[0].column / R::kWidth) >> args.lanes_log2}, leader);
 
   device::wait_for_inputs();
-  const auto pack = PackOf<R>::load(args.x, slots[0]);
+  const auto pack = load_pack<R>(args.x, slots[0]);
   const float global_scale = device::load_global_scale(args.given_global_scale);
 
   const bool two_sided = args.rule.zero_point;

@@ -9,6 +9,7 @@
 #include "narrowcast/kernels/encoder.hpp"
 #include "narrowcast/kernels/pack.hpp"
 #include "narrowcast/kernels/position.hpp"
+#include "narrowcast/kernels/producers.hpp"
 #include "narrowcast/kernels/scale.hpp"
 
 namespace narrowcast::kernels {
@@ -46,7 +47,7 @@ struct TileRegion {
   }
 };
 
-// Each thread keeps its first packs in registers. Whatever does not fit is read a second time, from cache.
+// Each thread keeps some packs in registers. Whatever does not fit is read a second time, from cache.
 //
 // Encoding costs several times what measuring does, and a few long rows would leave most of the GPU idle. So
 // with slices a region has a block for each pack: all measure the whole, and each encodes another pack.
@@ -58,7 +59,6 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
   const auto slice = static_cast<uint32_t>(block_number(args.grid) % kSlices);
   const uint32_t first = device::thread_index() * R::kWidth;
   const uint32_t step = device::block_size() * R::kWidth;
-  const uint32_t rest = first + R::kPacks * step;
   Cell cells[R::kPacks];
   NC_UNROLL
   for (uint32_t i = 0; i < R::kPacks; ++i) cells[i] = region.element(first + (i + slice) % R::kPacks * step);
@@ -74,21 +74,30 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
 
   const bool two_sided = args.rule.zero_point;
   Extent extent = extent_of(packs, two_sided);
+  const uint32_t round = R::kPacks * step;
+  const auto load_round = [&](uint32_t start, Slot(&at)[R::kPacks], PackOf<R>(&into)[R::kPacks]) {
+    NC_UNROLL
+    for (uint32_t i = 0; i < R::kPacks; ++i)
+      at[i] = slot_at<R>(args, region.element(start + i * step), bounds);
+    load_packs<R>(args.x, at, into);
+  };
+  // The last round stays in the registers, and the others are read again from the last to the first.
+  uint32_t start = first;
   NC_NO_UNROLL
-  for (uint32_t i = rest; kRereads && i < region.size(); i += step) {
-    extent.include(PackOf<R>::load(args.x, slot_at<R>(args, region.element(i), bounds)).extent(two_sided));
+  while (kRereads && start + round < region.size()) {
+    load_round(start += round, slots, packs);
+    extent.include(extent_of(packs, two_sided));
   }
   extent = extent.across_block(two_sided);
 
   const BlockScale scale = dynamic_scale<R>(args, extent, global_scale);
   writer.store(scale);
   const Encoder<R> encoder(args, scale, extent);
-  encoder.template store<R::kPacks / kSlices>(packs, slots);
   NC_NO_UNROLL
-  for (uint32_t i = rest; kRereads && i < region.size(); i += step) {
-    const Slot slot = slot_at<R>(args, region.element(i), bounds);
-    const auto pack = PackOf<R>::load(args.x, slot);
-    encoder.template store<1>(&pack, &slot);
+  while (true) {
+    encoder.template store<R::kPacks / kSlices>(packs, slots);
+    if (!kRereads || start == first) break;
+    load_round(start -= round, slots, packs);
   }
   store_margins(args);
 }

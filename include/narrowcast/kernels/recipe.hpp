@@ -13,20 +13,23 @@ namespace narrowcast::kernels {
 
 // An Instance as a type. Its parameters show in a kernel's name, for profilers.
 template <int Width, int Packs, DType T = DType::none, Format F = Format::e4m3,
-          ScaleFormat S = ScaleFormat::fp32, int Group = 0, bool Flat = false>
+          ScaleFormat S = ScaleFormat::fp32, int Group = 0, bool Flat = false, Input I = Input::aligned>
 struct Recipe {
   static constexpr int kWidth = Width;
   static constexpr int kPacks = Packs;
   static constexpr DType kDType = T;
   static constexpr bool kGeneral = T == DType::none;
 
+  static constexpr int kGroup = Group;
   static constexpr bool kFlat = Flat;
+  static constexpr Input kInput = I;
 
-  static constexpr Instance as(Family family) { return {family, Width, Packs, T, F, S, Group, Flat}; }
+  static constexpr Instance as(Family family) { return {family, Width, Packs, T, F, S, Group, Flat, I}; }
 
   NC_DEVICE static QuantizeArgs pin(QuantizeArgs args) {
     if constexpr (!kGeneral) {
       args.x.dtype = T;
+      if (I == Input::gated) args.x.producer = formats::Producer::gate;
       args.amax.dtype = DType::fp32;
       args.rule.format = F;
       args.rule.zero_point = args.rule.amax_only = false;

@@ -9,6 +9,7 @@
 namespace narrowcast::plan {
 
 using kernels::Family;
+using kernels::Input;
 using kernels::Instance;
 
 // In the order of Family.
@@ -25,7 +26,10 @@ constexpr void for_each_instance(Add add) {
     int width;
     int packs;
     bool flat = false;
+    Input input = Input::aligned;
   };
+  constexpr auto kRagged = Input::ragged;
+  constexpr auto kGated = Input::gated;
   constexpr bool kFlat = true;
   constexpr Types fp8{Format::e4m3};
   constexpr Types fnuz{Format::e4m3fnuz};
@@ -41,8 +45,8 @@ constexpr void for_each_instance(Add add) {
                             std::initializer_list<DType> dtypes = {DType::bf16, DType::fp16}) {
     for (const DType dtype : dtypes) {
       for (const auto& [format, scale_format, group] : types) {
-        for (const auto& [width, packs, flat] : work)
-          add(Instance{family, width, packs, dtype, format, scale_format, group, flat});
+        for (const auto& [width, packs, flat, input] : work)
+          add(Instance{family, width, packs, dtype, format, scale_format, group, flat, input});
       }
     }
   };
@@ -55,13 +59,28 @@ constexpr void for_each_instance(Add add) {
   tuned(Family::groups, {int4.in_groups_of(128), nvfp4.in_groups_of(16), mxfp4.in_groups_of(32)},
         {{8, 1}, {16, 1}, {8, 1, kFlat}, {16, 1, kFlat}});
   tuned(Family::groups, {fp8, fnuz, int8, hif8}, {{8, 1}, {16, 1}});
+  const std::initializer_list<Types> groups_of_128{fp8.in_groups_of(128), fnuz.in_groups_of(128),
+                                                   int8.in_groups_of(128)};
+  const std::initializer_list<Types> small_groups{nvfp4.in_groups_of(16), mxfp4.in_groups_of(32),
+                                                  mxfp8.in_groups_of(32)};
+  tuned(Family::groups, groups_of_128, {{8, 1, !kFlat, kRagged}, {8, 1, !kFlat, kGated}});
+  tuned(Family::groups, small_groups, {{8, 1, !kFlat, kGated}});
+  tuned(Family::groups, groups_of_128, {{8, 1}}, {DType::fp32});
   general(Family::rows);
+  tuned(Family::rows, {fp8, fnuz, int8},
+        {{8, 2, !kFlat, kRagged}, {8, 4, !kFlat, kRagged}, {8, 2, !kFlat, kGated}, {8, 4, !kFlat, kGated}});
+  tuned(Family::rows, {fp8, fnuz, int8}, {{8, 2}}, {DType::fp32});
   tuned(Family::rows, {fp8, fnuz, int8, hif8}, {{8, 1}, {8, 2}, {8, 4}, {16, 1}});
   tuned(Family::row_slices, {fp8, fnuz, int8}, {{8, 2}, {8, 4}, {8, 8}});
   general(Family::tiles);
   tuned(Family::tiles, {fp8, fnuz}, {{16, 2}});
+  general(Family::normalized);
+  tuned(Family::normalized, {fp8, fnuz, int8}, {{8, 2}});
+  tuned(Family::normalized, groups_of_128, {{8, 2}});
+  tuned(Family::normalized, small_groups, {{8, 2}});
   general(Family::given_scale);
-  tuned(Family::given_scale, {fp8, fnuz, int8}, {{8, 1}, {8, 1, kFlat}});
+  tuned(Family::given_scale, {fp8, fnuz, int8}, {{8, 1}, {8, 1, kFlat}, {8, 1, !kFlat, kGated}});
+  tuned(Family::given_scale, {fp8, fnuz, int8}, {{8, 1}}, {DType::fp32});
   general(Family::given_amax);
   tuned(Family::given_amax, {fp8, fnuz, int8}, {{8, 1}, {8, 1, kFlat}, {16, 1}});
   general(Family::partials);

@@ -56,7 +56,7 @@ inline constexpr auto kHopperInstances = make_table<kernels::sm90::Instance>([](
        {Decoding::int4, Decoding::int8, Decoding::e4m3, Decoding::e2m1, Decoding::nvfp4, Decoding::hif8}) {
     const Format format = facts_of(decoding).format;
     // The stages that fit beside 4-bit codes, 8-bit codes, and HiFloat8's table.
-    const int kind = formats::is_packed(format) ? 0 : format == Format::hif8 ? 2 : 1;
+    const int kind = format == Format::hif8 ? 2 : formats::code_bits(format) / 8;
     for (const DType values : {DType::bf16, DType::fp16}) {
       const auto tile = [&](int tokens, int channels, std::array<int, 3> stages) {
         add({format, Scaling::none, tokens < 256, tokens, channels, stages[kind], 0, decoding, values,

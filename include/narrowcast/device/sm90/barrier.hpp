@@ -16,7 +16,7 @@ NC_DEVICE uint32_t shared_address(const void* pointer) {
 // The block's dynamic shared memory. A kernel with no static shared memory gets this alignment.
 template <class Storage>
 NC_DEVICE Storage& dynamic_shared() {
-  extern __shared__ __align__(1024) unsigned char nc_shared[];
+  extern __shared__ __align__(1024) unsigned char nc_shared[];  // NOLINT(*-static-initializers): it has none
   return *reinterpret_cast<Storage*>(nc_shared);
 }
 
@@ -88,6 +88,7 @@ NC_DEVICE void give_up_registers() {
 }
 
 // An mbarrier. A phase ends when all its arrivals and all its expected bytes are in.
+// NOLINTBEGIN(readability-make-member-function-const): the instructions change its state
 class Barrier {
  public:
   NC_DEVICE void init(uint32_t arrivals) {
@@ -149,5 +150,6 @@ class Barrier {
  private:
   uint64_t state_;
 };
+// NOLINTEND(readability-make-member-function-const)
 
 }  // namespace narrowcast::device::sm90

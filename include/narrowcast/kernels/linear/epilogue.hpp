@@ -30,7 +30,7 @@ NC_DEVICE uint32_t encode_quad(const float* v) {
   for (int i = 0; i < 4; ++i) {
     const bool nan = formats::is_nan(v[i]);
     numbers[i] = nan ? 0 : v[i];
-    nans |= nan ? uint32_t{formats::encode(F, formats::float_of(formats::kNanBits))} << (8 * i) : 0;
+    nans |= nan ? formats::encode(F, formats::float_of(formats::kNanBits)) << (8 * i) : 0;
   }
   return device::encode_bytes<F>(numbers[0], numbers[1], numbers[2], numbers[3]) | nans;
 }

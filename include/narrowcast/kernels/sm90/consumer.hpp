@@ -39,7 +39,7 @@ struct Seat {
 template <class C>
 class Consumer {
  public:
-  NC_DEVICE Consumer(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
+  NC_DEVICE Consumer(C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
       : tokens(&storage.stages[0].tokens),
         channels(&storage.stages[0].tokens + 1),
         full_(storage.full[0].address()),

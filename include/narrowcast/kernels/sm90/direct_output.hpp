@@ -17,7 +17,7 @@ class DirectOutput {
   using Patch = float[kValues];
 
  public:
-  NC_DEVICE DirectOutput(typename C::Storage& storage, const Args& args, const Seat<C>& seat)
+  NC_DEVICE DirectOutput(C::Storage& storage, const Args& args, const Seat<C>& seat)
       : storage_(storage), problem_(args.problem), seat_(seat) {}
 
   NC_DEVICE void write(const Sums<C>& sums) {
@@ -79,7 +79,7 @@ class DirectOutput {
     }
   }
 
-  typename C::Storage& storage_;
+  C::Storage& storage_;
   const formats::LinearProblem& problem_;
   Seat<C> seat_;
   uint32_t terms_parity_ = 0;

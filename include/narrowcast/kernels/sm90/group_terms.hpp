@@ -19,8 +19,8 @@ enum class Applying : uint8_t {
 
 template <class C>
 class GroupTerms {
-  using Halves = typename C::Halves;
-  using Decode = typename C::Decode;
+  using Halves = C::Halves;
+  using Decode = C::Decode;
   static constexpr uint32_t kColumns = C::kSliceUnits * formats::kUnitColumns;
   static constexpr uint32_t kFinest = C::kFacts.group == 0 ? kColumns : C::kFacts.group;
   static constexpr int kGroups = kColumns / kFinest;

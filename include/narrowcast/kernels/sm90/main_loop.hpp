@@ -15,7 +15,7 @@ class MainLoop {
   using Accumulator = hw::Accumulator<C::kColumns>;
 
  public:
-  NC_DEVICE MainLoop(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
+  NC_DEVICE MainLoop(C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
       : ring_(storage, schedule, seat),
         scales_(storage, schedule.args, seat),
         steps_(schedule.end_step - schedule.first_step) {}

@@ -20,7 +20,7 @@ NC_DEVICE uint32_t channel_shift(const formats::LinearProblem& problem) {
 template <class C>
 class ScaleLoader {
  public:
-  NC_DEVICE ScaleLoader(typename C::Storage& storage, const Schedule<C>& schedule)
+  NC_DEVICE ScaleLoader(C::Storage& storage, const Schedule<C>& schedule)
       : storage_(storage), schedule_(schedule) {}
 
   NC_DEVICE void run() {
@@ -88,7 +88,7 @@ class ScaleLoader {
     }
   }
 
-  typename C::Storage& storage_;
+  C::Storage& storage_;
   const Schedule<C>& schedule_;
   uint32_t lane_ = device::thread_index() % 32;
   Cursor<C::kScaleGroups> group_;
@@ -104,7 +104,7 @@ class StepScales {
   static constexpr bool kAhead = kColumnScales <= 16;
 
  public:
-  NC_DEVICE StepScales(typename C::Storage& storage, const Args& args, const Seat<C>& seat)
+  NC_DEVICE StepScales(C::Storage& storage, const Args& args, const Seat<C>& seat)
       : storage_(storage), args_(args), seat_(seat) {}
 
   NC_DEVICE void begin_group() {
@@ -148,17 +148,18 @@ class StepScales {
   NC_DEVICE bool by_token() const { return !C::kNarrow && args_.scale_box == ScaleBox::by_token; }
 
   NC_DEVICE void load() {
+    constexpr int kPitch = C::kNarrow ? C::kChannelPitch : C::kTokenPitch;
     NC_UNROLL
     for (int i = 0; i < kRowScales; ++i) {
       of_row_[i] = *rows_[i];
-      rows_[i] += C::kNarrow ? C::kChannelPitch : by_token() ? 1 : C::kTokenPitch;
+      rows_[i] += by_token() ? 1 : kPitch;
     }
     NC_UNROLL
     for (int i = 0; i < kColumnScales; ++i) of_column_[i] = columns_[kCoarse ? i : i / 2 * 8 + i % 2];
     columns_ += C::kNarrow ? C::kTokenPitch : C::kChannelPitch;
   }
 
-  typename C::Storage& storage_;
+  C::Storage& storage_;
   const Args& args_;
   Seat<C> seat_;
   Cursor<C::kScaleGroups> group_;

@@ -42,10 +42,11 @@ struct WeightOnlyConfig {
   static constexpr DecodingFacts kFacts = facts_of(D);
   static constexpr uint32_t kUnitBytes = 4 * formats::UnitOrder{kFacts.format}.words();
   static constexpr uint32_t kTerms = kFacts.group == 0 ? 0 : kDepth / kFacts.group * formats::kPanelRows;
+  static constexpr uint32_t kTermBytes = kTerms * (D == Decoding::nvfp4 ? 1 : 4) * (kFacts.shifts ? 2 : 1);
 
   struct alignas(16) Panel {
     std::byte codes[kStageUnits * kUnitBytes];
-    std::byte terms[formats::larger(16U, kTerms*(D == Decoding::nvfp4 ? 1 : kFacts.shifts ? 8 : 4))];
+    std::byte terms[formats::larger(16U, kTermBytes)];
   };
   static constexpr uint32_t kShiftsAt = 4 * kTerms;  // in `terms`, after the scales
 

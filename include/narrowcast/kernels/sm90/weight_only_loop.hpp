@@ -21,7 +21,7 @@ class WeightOnlyLoop {
   };
 
  public:
-  NC_DEVICE WeightOnlyLoop(typename C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
+  NC_DEVICE WeightOnlyLoop(C::Storage& storage, const Schedule<C>& schedule, const Seat<C>& seat)
       : storage_(storage),
         schedule_(schedule),
         seat_(seat),
@@ -144,7 +144,7 @@ class WeightOnlyLoop {
     ring_.release(previous);
   }
 
-  typename C::Storage& storage_;
+  C::Storage& storage_;
   const Schedule<C>& schedule_;
   Seat<C> seat_;
   Consumer<C> ring_;

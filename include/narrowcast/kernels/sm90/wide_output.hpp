@@ -22,7 +22,7 @@ class WideOutput {
   using Patch = float[kValues];
 
  public:
-  NC_DEVICE WideOutput(typename C::Storage& storage, const Args& args, const Seat<C>& seat)
+  NC_DEVICE WideOutput(C::Storage& storage, const Args& args, const Seat<C>& seat)
       : storage_(storage), args_(args), seat_(seat) {}
 
   NC_DEVICE void write(const Sums<C>& sums) {
@@ -140,7 +140,7 @@ class WideOutput {
     }
   }
 
-  typename C::Storage& storage_;
+  C::Storage& storage_;
   const Args& args_;
   Seat<C> seat_;
   uint32_t terms_parity_ = 0;

@@ -1,0 +1,113 @@
+// The private operators under rms_norm_quantize and gated_quantize. narrowcast/_ops.py has their fake
+// kernels.
+#include <torch/csrc/stable/library.h>
+
+#include <tuple>
+#include <vector>
+
+#include "narrowcast/narrowcast.hpp"
+#include "python/csrc/quantized_arguments.hpp"
+
+namespace narrowcast::python {
+namespace {
+
+// With a weight it is the norm, and else the gate.
+#define NC_FUSED_SCHEMA                                                                                \
+  "Tensor x, int scheme, Tensor? weight, float eps, float weight_offset, int activation, Tensor(r!)? " \
+  "residual, "                                                                                         \
+  "Tensor(y!)? y_out, Tensor? scale, float? scale_value, Tensor? global_scale, Tensor? zero_point, "   \
+  "Tensor? num_rows, float? code_max, float? min_scale, float? amax_limit"
+
+struct FusedArguments {
+  const Tensor& x;
+  int64_t scheme_code;
+  Maybe weight;
+  double eps;
+  double weight_offset;
+  int64_t activation;
+  Maybe residual;
+  Maybe y_out;
+  Maybe scale;
+  Number scale_value;
+  Maybe global_scale;
+  Maybe zero_point;
+  Maybe num_rows;
+  Number code_max;
+  Number min_scale;
+  Number amax_limit;
+
+  Scheme scheme() const { return scheme_of(scheme_code, code_max, min_scale, amax_limit); }
+
+  Dims y_shape(Dims shape) const {
+    if (!weight && shape.rank() > 0) shape.back() /= 2;
+    return shape;
+  }
+
+  void run(Call& call, const TensorView& values, const QuantizedView& q) const {
+    const TensorLayout scales{q.scale.dtype, q.scale.shape, q.scale.strides};
+    const QuantizeOptions options{.scale = as_scales(call.laid_out("scale", scale, scales), q.scheme),
+                                  .zero_point = call.laid_out("zero_point", zero_point, scales),
+                                  .global_scale = call.view("global_scale", global_scale),
+                                  .scale_value = narrowed(scale_value),
+                                  .num_rows = call.view("num_rows", num_rows)};
+    const TensorView y = y_out ? call.output_rows("y_out", *y_out) : TensorView{};
+    if (!weight)
+      return call.finish(
+          gated_quantize(call.context(), values, q, {static_cast<Activation>(activation), y}, options));
+    const RmsNormOptions norm{static_cast<float>(eps), static_cast<float>(weight_offset),
+                              residual ? call.output_rows("residual", *residual) : TensorView{}, y};
+    call.finish(
+        rms_norm_quantize(call.context(), values, call.laid_out("weight", weight, {}), q, norm, options));
+  }
+};
+
+// The pack stands for the members of FusedArguments.
+template <class... Members>
+struct FusedOperators {
+  // For a scheme of two tensors. The compiler takes no list from an operator that writes to its arguments.
+  static std::tuple<Tensor, Tensor> allocating(Members... members) {
+    const FusedArguments arguments{members...};
+    Call call(arguments.x);
+    const TensorView values = call.rows("x", arguments.x);
+    const QuantizedLayout layout = checked_layout(arguments.y_shape(values.shape), arguments.scheme());
+    std::vector<Tensor> parts;
+    arguments.run(
+        call, values,
+        {layout.scheme, layout.shape, call.allocate(layout.data, parts), call.allocate(layout.scale, parts)});
+    return {parts[0], parts[1]};
+  }
+
+  static void mutating(const Tensor& data, const Tensor& scale, Maybe zero_point, Maybe global_scale,
+                       Members... members) {
+    const FusedArguments arguments{members...};
+    Call call(arguments.x);
+    const TensorView values = call.rows("x", arguments.x);
+    const Scheme scheme = arguments.scheme();
+    arguments.run(call, values,
+                  {scheme, arguments.y_shape(values.shape), call.output_rows("out.data", data),
+                   as_scales(call.view("out.scale", scale), scheme), call.view("out.zero_point", zero_point),
+                   call.view("out.global_scale", global_scale)});
+  }
+};
+
+using Fused = FusedOperators<const Tensor&, int64_t, Maybe, double, double, int64_t, Maybe, Maybe, Maybe,
+                             Number, Maybe, Maybe, Maybe, Number, Number, Number>;
+
+void register_kernels(torch::stable::detail::StableLibrary& library) {
+  library.impl("fused", TORCH_BOX(&Fused::allocating));
+  library.impl("fused_out", TORCH_BOX(&Fused::mutating));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
+  library.def("fused(" NC_FUSED_SCHEMA ") -> (Tensor, Tensor)");
+  library.def(
+      "fused_out(Tensor(a!) out_data, Tensor(b!) out_scale, Tensor(c!)? out_zero_point, Tensor(d!)? "
+      "out_global_scale, " NC_FUSED_SCHEMA ") -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(narrowcast, CPU, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(narrowcast, CUDA, library) { register_kernels(library); }
+
+}  // namespace narrowcast::python

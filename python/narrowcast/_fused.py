@@ -1,0 +1,113 @@
+"""RMSNorm and gated activations, fused into the quantizers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast import _ops
+from narrowcast._api import check_out, for_mutating_call, static_scales
+from narrowcast._checks import Activation, activation_code, as_number, as_tensor, check_values, mark_written
+from narrowcast._layout import PACKED_FORMATS
+from narrowcast._quantized import Quantized, from_parts
+from narrowcast._scheme import Scheme, as_scheme
+
+
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    scheme: str | Scheme,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    residual: Tensor | None = None,
+    y_out: Tensor | None = None,
+    scale: Tensor | float | None = None,
+    zero_point: Tensor | int | None = None,
+    global_scale: Tensor | float | None = None,
+    num_rows: Tensor | int | None = None,
+    out: Quantized | None = None,
+) -> Quantized:
+    """Quantizes y = x / sqrt(mean(x²) + eps) * (weight + weight_offset), rounded to the type of `x`.
+
+    The scale must be static, or lie within a row. The keywords from `scale` on are as in `quantize`.
+
+    Args:
+        weight: [K], in float32 or the type of `x`.
+        residual: as `x`. It gets `x` added in place, and that sum is normalised.
+        y_out: as `x`, to get y too.
+    """
+    check_values("x", x)
+    check_values("weight", weight)
+    producer = weight, as_number("eps", eps), as_number("weight_offset", weight_offset), 0
+    return _run(x, x.shape, scheme, producer, residual, y_out, scale, zero_point, global_scale, num_rows, out)
+
+
+def gated_quantize(
+    x: Tensor,
+    scheme: str | Scheme,
+    *,
+    activation: Activation | None = "silu",
+    y_out: Tensor | None = None,
+    scale: Tensor | float | None = None,
+    zero_point: Tensor | int | None = None,
+    global_scale: Tensor | float | None = None,
+    num_rows: Tensor | int | None = None,
+    out: Quantized | None = None,
+) -> Quantized:
+    """Quantizes y = activation(x[..., :K/2]) * x[..., K/2:]. All else is as in `rms_norm_quantize`."""
+    check_values("x", x)
+    shape = (*x.shape[:-1], x.shape[-1] // 2) if x.dim() > 0 else ()
+    producer = None, 0.0, 0.0, activation_code(activation)
+    return _run(x, shape, scheme, producer, None, y_out, scale, zero_point, global_scale, num_rows, out)
+
+
+def _run(
+    x: Tensor,
+    shape: tuple[int, ...],
+    scheme: str | Scheme,
+    producer: tuple[Any, ...],
+    residual: Tensor | None,
+    y_out: Tensor | None,
+    scale: Any,
+    zero_point: Any,
+    global_scale: Any,
+    num_rows: Any,
+    out: Quantized | None,
+) -> Quantized:
+    of = as_scheme(scheme)
+    written = []
+    for name, tensor in (("residual", residual), ("y_out", y_out)):
+        if tensor is not None:
+            check_values(name, tensor)
+            written.append(tensor)
+    odd = of.format in PACKED_FORMATS and len(shape) > 0 and bool(shape[-1] % 2 == 1)
+    scale, scale_value, global_scale = static_scales(of, scale, global_scale, x)
+    arguments = (
+        x,
+        of._code,
+        *producer,
+        residual,
+        y_out,
+        None if scale is None else for_mutating_call(scale),
+        scale_value,
+        global_scale,
+        None if zero_point is None else as_tensor("zero_point", zero_point, (torch.int32,), x),
+        None if num_rows is None else as_tensor("num_rows", num_rows, (torch.int32,), x),
+        of.code_max,
+        of.min_scale,
+        of.amax_limit,
+    )
+    # Inductor cannot take e8m0 scales from a call that writes to its arguments.
+    if out is None and not (of.zero_point or of._two_level or of.scale_format == "e8m0"):
+        out = from_parts(_ops.fused(*arguments), of, x.dtype, odd)
+    else:
+        if out is None:
+            out = from_parts(_ops.empty_parts(shape, of, x.device), of, x.dtype, odd)
+        check_out(out, of, shape, odd)
+        _ops.fused_out(out.data, for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
+        written += [out.data, out.scale]
+        out.dtype = x.dtype
+    if written:
+        mark_written(*written)
+    return out
