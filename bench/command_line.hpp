@@ -18,7 +18,7 @@ struct Operation {
   Scheme scheme;
   Kind kind = Kind::quantize;
   formats::Producer producer = formats::Producer::none;  // a shape is then that of the input
-  int64_t gap = 0;  // values between two rows
+  int64_t gap = 0;                                       // values between two rows
 };
 
 struct Shape {

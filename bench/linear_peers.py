@@ -37,8 +37,8 @@ class Layer:
         x = self.x[-32:].float()
         y: Tensor = x @ self.w[-128:].float().T
         if gated:
-            return torch.nn.functional.silu(y) * (x @ self.up[-128:].float().T) / self.out_scale
-        if activation:
+            y = torch.nn.functional.silu(y) * (x @ self.up[-128:].float().T) / self.out_scale
+        elif activation:
             y = getattr(torch.nn.functional, activation)(y + self.bias[-128:])
         return y
 

@@ -13,11 +13,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("old", type=Path)
     parser.add_argument("new", type=Path)
-    parser.add_argument("--tolerance", type=float, default=5, metavar="PERCENT", help="for one shape (default: 5)")
+    parser.add_argument(
+        "--tolerance", type=float, default=5, metavar="PERCENT", help="for one shape (default: 5)"
+    )
     arguments = parser.parse_args()
     old, new = results.read(arguments.old), results.read(arguments.new)
     if old.device != new.device:
-        parser.error(f"the files are from {old.device} and {new.device}; times of two devices say nothing of the code")
+        parser.error(
+            f"the files are from {old.device} and {new.device}; times of two devices say nothing of the code"
+        )
     if not old.times.keys() & new.times.keys():
         parser.error("the files have no result in common")
 

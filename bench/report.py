@@ -55,7 +55,9 @@ def our_ratios(family: str, run: results.Results, floors: results.Results) -> Ra
 def table(heading: Iterable[str], rows: dict[str, list[float | None]]) -> str:
     lines = [list(heading)]
     lines.append(["---"] * len(lines[0]))
-    lines += [[name, *("" if cell is None else f"{cell:.2f}" for cell in cells)] for name, cells in rows.items()]
+    lines += [
+        [name, *("" if cell is None else f"{cell:.2f}" for cell in cells)] for name, cells in rows.items()
+    ]
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
@@ -75,13 +77,24 @@ def quantizer_tables(runs: dict[str, results.Results]) -> dict[str, str]:
         means[title] = [*map(mean, (*modes, *peers, best)), max(ours[shape] / best[shape] for shape in ours)]
         times[title] = [dependent.times.get(f"{family}/{m}x4096") for m in ms]
     cases = [(title, "awkward", shape) for shape, title in AWKWARD.items()]
-    cases += [(title, run, "16384x4096") for run, title in (("slice", "a column slice"), ("fp16", "fp16"), ("fp32", "fp32"))]
+    cases += [
+        (title, run, "16384x4096")
+        for run, title in (("slice", "a column slice"), ("fp16", "fp16"), ("fp32", "fp32"))
+    ]
     by_row = list(FAMILIES)[:3]
     awkward: dict[str, list[float | None]] = {
         title: [runs[run].times[f"{op}/{shape}"] / runs[run].floors[f"{op}/{shape}"] for op in by_row]
         for title, run, shape in cases
     }
-    heading = ["", "narrowcast", "plain launch", "plain, over a plain floor", *PEERS.values(), "best peer", "worst shape, over the best peer"]
+    heading = [
+        "",
+        "narrowcast",
+        "plain launch",
+        "plain, over a plain floor",
+        *PEERS.values(),
+        "best peer",
+        "worst shape, over the best peer",
+    ]
     return {
         "means": table(heading, means),
         "times": table(["M, at K = 4096", *map(str, ms)], times),
@@ -91,7 +104,9 @@ def quantizer_tables(runs: dict[str, results.Results]) -> dict[str, str]:
 
 def product_tables(run: results.Results) -> dict[str, str]:
     def ratio(name: str, base: str, *ms: int) -> float | None:
-        shapes = [key.partition("/")[2] for key in run.times if key.startswith(tuple(f"{name}/{m}x" for m in ms))]
+        shapes = [
+            key.partition("/")[2] for key in run.times if key.startswith(tuple(f"{name}/{m}x" for m in ms))
+        ]
         each = [run.times[f"{name}/{shape}"] / run.times[f"{base}/{shape}"] for shape in shapes]
         return statistics.geometric_mean(each) if each else None
 
@@ -109,7 +124,9 @@ def product_tables(run: results.Results) -> dict[str, str]:
     products = {title: [ratio(*pair, *group) for group in groups] for title, pair in pairs.items()}
     names = dict.fromkeys(key.partition("/")[0] for key in run.times if key.startswith("weights_"))
     weights = {
-        name.removeprefix("weights_"): [(over := ratio(name, "bf16", *group)) and 1 / over for group in groups[:6]]
+        name.removeprefix("weights_"): [
+            (over := ratio(name, "bf16", *group)) and 1 / over for group in groups[:6]
+        ]
         for name in names
     }
     return {"products": table(heading, products), "weights": table(heading[:7], weights)}
@@ -128,7 +145,13 @@ def plot(family: str, runs: dict[str, results.Results], path: Path) -> None:
         ms = sorted({m for m, k in ratios if k == 4096})
         if ms:
             axes.plot(ms, [ratios[m, 4096] for m in ms], style, label=title, markersize=3)
-    axes.set(xscale="log", xlabel="M, at K = 4096", ylabel="time over the floor", title=FAMILIES[family], ylim=(0.9, None))
+    axes.set(
+        xscale="log",
+        xlabel="M, at K = 4096",
+        ylabel="time over the floor",
+        title=FAMILIES[family],
+        ylim=(0.9, None),
+    )
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
@@ -138,14 +161,18 @@ def measure(binary: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, flags in RUNS.items():
         subprocess.run([binary, "--device=0", *flags, f"--benchmark_out={folder / name}.json"], check=True)
-    subprocess.run([sys.executable, HERE / "compare_linear.py", f"--json={folder / 'products.json'}"], check=True)
+    subprocess.run(
+        [sys.executable, HERE / "compare_linear.py", f"--json={folder / 'products.json'}"], check=True
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=HERE.parent / "build/test/bench/narrowcast-bench")
     parser.add_argument("--results", type=Path, default=HERE.parent / "build/results", metavar="FOLDER")
-    parser.add_argument("--reuse", action="store_true", help="read the results that are there, and run nothing")
+    parser.add_argument(
+        "--reuse", action="store_true", help="read the results that are there, and run nothing"
+    )
     parser.add_argument("--docs", type=Path, default=HERE.parent / "docs", metavar="FOLDER")
     arguments = parser.parse_args()
     if not arguments.reuse:
@@ -154,12 +181,18 @@ def main() -> None:
         except (OSError, subprocess.CalledProcessError) as error:
             raise SystemExit(f"a benchmark did not run: {error}") from None
     runs = {name: results.read(arguments.results / f"{name}.json") for name in (*RUNS, "products")}
-    parts = {"card": f"Measured on one {runs['dependent'].device}.", **quantizer_tables(runs), **product_tables(runs["products"])}
+    parts = {
+        "card": f"Measured on one {runs['dependent'].device}.",
+        **quantizer_tables(runs),
+        **product_tables(runs["products"]),
+    }
 
     page = arguments.docs / "performance.md"
     text = page.read_text(encoding="utf-8")
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda match: f"{match[1]}{parts[match[2]]}\n{match[3]}", text), encoding="utf-8")
+    page.write_text(
+        marked.sub(lambda match: f"{match[1]}{parts[match[2]]}\n{match[3]}", text), encoding="utf-8"
+    )
     (arguments.docs / "plots").mkdir(exist_ok=True)
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "narrowcast"})
     for family in FAMILIES:

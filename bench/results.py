@@ -22,7 +22,7 @@ def _from_binary(data: Any) -> Results:
 
 
 def _from_script(data: Any) -> Results:
-    times = {}
+    times: dict[str, float] = {}
     for result in data["results"]:
         operation = f"{result['operation']} by " if "operation" in result else ""
         shape = "x".join(map(str, result["shape"]))
@@ -31,7 +31,7 @@ def _from_script(data: Any) -> Results:
 
 
 def read(path: Path) -> Results:
-    """The JSON of narrowcast-bench, compare.py or compare_linear.py. Exits with a message for any other file."""
+    """The JSON of narrowcast-bench, compare.py or compare_linear.py. Exits on any other file."""
     try:
         data = json.loads(path.read_bytes())
         results = _from_binary(data) if "benchmarks" in data else _from_script(data)

@@ -111,13 +111,16 @@ void Workload::run(const plan::Choices& choices, size_t copy, const TensorView& 
 size_t Workload::bytes_moved() const { return value_bytes_ + layout_.data.bytes() + layout_.scale.bytes(); }
 
 void Workload::check(const plan::Choices& choices) const {
+  // The call that is timed asks for no y, and may take another kernel.
+  if (operation_.producer != Producer::none)
+    run(choices, 0, TensorView::contiguous(y_.data(), dtype_, layout_.shape));
   if (operation_.kind == Kind::dequantize) {
     values_.buffer.poison(0, value_bytes_ + layout_.shape[0] * operation_.gap * size_of(dtype_));
   } else {
     codes_.buffer.poison(0, layout_.data.bytes());
     scales_.buffer.poison(0, layout_.scale.bytes());
   }
-  run(choices, 0, TensorView::contiguous(y_.data(), dtype_, layout_.shape));
+  run(choices, 0);
   const Bytes scales = scales_.buffer.read(0, layout_.scale.bytes());
   const int64_t rows = layout_.shape[0];
   const int64_t last_band = (rows - 1) / kSampleRows;

@@ -82,5 +82,7 @@ def as_number(name: str, value: Any) -> float:
 
 def activation_code(activation: Any) -> int:
     if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}")
+        raise ValueError(
+            f"activation is {activation!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}"
+        )
     return _ACTIVATIONS[activation]

@@ -128,8 +128,12 @@ class Planner {
   }
 
   static Input input_of(const QuantizeProblem& problem) {
-    if (problem.x.producer == Producer::gate) return Input::gated;
-    return problem.x.producer == Producer::none && common_width(problem) < 8 ? Input::ragged : Input::aligned;
+    const formats::Source& x = problem.x;
+    if (x.producer == Producer::none) return common_width(problem) < 8 ? Input::ragged : Input::aligned;
+    if (x.producer == Producer::gate) return Input::gated;
+    if (problem.is_static() || x.keeps_y || x.weight.dtype != x.dtype || x.weight_offset != 0)
+      return Input::aligned;
+    return x.adds_residual ? Input::norm_with_residual : Input::norm;
   }
 
   Step start(const QuantizeProblem& problem, Family family, int width, int packs) const {

@@ -29,13 +29,16 @@ size_t select(Instance wish, int max_width, const Choices& choices) {
     if (!entry.general()) {
       const bool same_types =
           entry.dtype == wish.dtype && entry.format == wish.format &&
-          entry.scale_format == wish.scale_format && entry.input == wish.input &&
+          entry.scale_format == wish.scale_format &&
+          (entry.input == wish.input ||
+           (wish.family == Family::normalized && entry.input == Input::aligned)) &&
           (entry.group == wish.group || (entry.group == 0 && wish.family != Family::normalized));
       if (choices.general || !same_types || entry.width > max_width || (entry.flat && !wish.flat)) continue;
       // A pinned group size matters most. Then, elements in flight matter more than how they are split.
       distance = 1024 * static_cast<int>(entry.group != wish.group) +
                  4 * std::abs(entry.width * entry.packs - wish.width * wish.packs) +
-                 2 * static_cast<int>(entry.width != wish.width) + static_cast<int>(entry.flat != wish.flat);
+                 2 * static_cast<int>(entry.width != wish.width) +
+                 static_cast<int>(entry.flat != wish.flat || entry.input != wish.input);
     }
     if (distance < best_distance) {
       best = &entry - kInstances.data();

@@ -99,6 +99,8 @@ class MatchesReference : public OnDevice {
     if (gated) call.gate = Activation::silu;
     if (kernel.family == Family::normalized)
       call.norm_weight = random.values(dtype, call.shape.back(), false);
+    if (kernel.input == kernels::Input::norm_with_residual)
+      call.residual = random.values(dtype, element_count(call.shape), false);
     if (gated || kernel.family == Family::normalized) {
       if (call.scheme.two_level()) call.global_scale = 0.01F;
       return quantizes_its_y(device(), call);
@@ -159,6 +161,18 @@ TEST_P(MatchesReference, BesideEveryTie) {
                              .shape = {std::ssize(values)},
                              .x = Values::of(DType::fp32, values),
                              .scale_value = scale}));
+    }
+  }
+}
+
+TEST_P(MatchesReference, OnRowsOfEveryPhaseAndEnd) {
+  Random random = seeded(0);
+  for (const int64_t k : {249, 257, 263, 271, 519, 1027, 33001}) {
+    for (const Scheme& scheme : {presets::fp8_token, presets::int8_group128}) {
+      Case call{scheme, {k > 2000 ? 2 : 8, k}};
+      call.x = random.values(DType::bf16, element_count(call.shape), random.one_in(2));
+      call.code_placement = {random.between(0, 7), 2 * random.between(0, 1)};
+      ASSERT_TRUE(quantizes(call));
     }
   }
 }

@@ -11,7 +11,10 @@ SCRIPT = Path(__file__).parents[2] / "bench" / "regressions.py"
 
 
 def from_binary(device="Card", **times):
-    runs = [{"name": f"{op}/1x8/iterations:1/manual_time", "run_type": "iteration", "us": us} for op, us in times.items()]
+    runs = [
+        {"name": f"{op}/1x8/iterations:1/manual_time", "run_type": "iteration", "us": us}
+        for op, us in times.items()
+    ]
     return json.dumps({"context": {"device": device}, "benchmarks": runs})
 
 

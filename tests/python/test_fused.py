@@ -47,7 +47,9 @@ def test_the_norm_is_within_its_bound(device, dtype, offset, k):
     nc.rms_norm_quantize(x, weight, "fp8_token", eps=1e-5, weight_offset=offset, residual=residual, y_out=y)
     assert_same_bytes(residual, total)
     exact = functional.rms_norm(values(total), [k], values(weight) + offset, 1e-5)
-    assert ((values(y) - exact).abs() <= last_place(exact, dtype) * (8 if dtype == torch.float32 else 1)).all()
+    assert (
+        (values(y) - exact).abs() <= last_place(exact, dtype) * (8 if dtype == torch.float32 else 1)
+    ).all()
 
 
 @pytest.mark.parametrize("activation", GATES)
@@ -74,7 +76,10 @@ def test_rows_past_num_rows_are_left_alone(device):
     x, weight = randn(5, 256, device=device), randn(256, device=device)
     residual, y = torch.ones_like(x), torch.ones(256, 5, dtype=x.dtype, device=device).T
     out = poison(nc.Quantized.empty(x.shape, "fp8_group128", device=device))
-    assert nc.rms_norm_quantize(x, weight, "fp8_group128", residual=residual, y_out=y, num_rows=3, out=out) is out
+    assert (
+        nc.rms_norm_quantize(x, weight, "fp8_group128", residual=residual, y_out=y, num_rows=3, out=out)
+        is out
+    )
     assert_same_bytes(out.data[:3], nc.rms_norm_quantize(x[:3] + 1, weight, "fp8_group128").data)
     assert (out.data[3:].view(torch.uint8) == 0x7F).all()
     assert (torch.stack([residual[3:], y[3:]]) == 1).all()
@@ -107,7 +112,11 @@ def test_opcheck(device):
     norm = (x, q.scheme._code, x[0].clone(), 1e-6, 0.0, 0, x.clone(), x.clone(), *[None] * 8)
     gate = (x, q.scheme._code, None, 0.0, 0.0, 4, *[None] * 10)
     ops = torch.ops.narrowcast
-    for operator, arguments in [(ops.fused, norm), (ops.fused, gate), (ops.fused_out, (q.data, q.scale, None, None, *norm))]:
+    for operator, arguments in [
+        (ops.fused, norm),
+        (ops.fused, gate),
+        (ops.fused_out, (q.data, q.scale, None, None, *norm)),
+    ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -129,7 +138,10 @@ def test_both_compile(device, backend):
 
 @pytest.mark.gpu
 def test_a_graph_sees_inputs_that_the_kernel_before_it_wrote():
-    sources = [nc.quantize(randn(*shape, device="cuda"), "int8_token") for shape in ((512, 4096), (4096,), (512, 4096))]
+    sources = [
+        nc.quantize(randn(*shape, device="cuda"), "int8_token")
+        for shape in ((512, 4096), (4096,), (512, 4096))
+    ]
     x, weight, residual = inputs = [nc.dequantize(source, torch.bfloat16) for source in sources]
     for last in range(3):
         graph = torch.cuda.CUDAGraph()

@@ -34,7 +34,7 @@ inline uint32_t thread_index() { return simulator::position.thread; }
 inline uint32_t block_index() { return simulator::position.block; }
 inline uint32_t block_size() { return simulator::position.block_size; }
 inline void barrier(Site site = Site::current()) { simulator::barrier(site); }
-inline void wait_for_inputs() { simulator::wait_for_inputs(); }
+inline void wait_for_inputs(Next /*next*/ = Next::at_once) { simulator::wait_for_inputs(); }
 
 template <class T>
 void compute_now(T& /*value*/) {}

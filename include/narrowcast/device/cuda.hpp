@@ -37,10 +37,11 @@ NC_DEVICE uint32_t wave_max(uint32_t value) { return __reduce_max_sync(0xFFFFFFF
 
 // Lets the next kernel start its prologue, and waits until all that came before is complete and visible.
 // Signalling any earlier measures slower.
-NC_DEVICE void wait_for_inputs() {
+NC_DEVICE void wait_for_inputs([[maybe_unused]] Next next = Next::at_once) {
 #if NC_SM >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (next == Next::at_once) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (next == Next::after_wait) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -63,7 +63,7 @@ NC_DEVICE uint32_t wave_max(uint32_t value) {
 }
 
 // HIP has no dependent launch: a kernel starts when its predecessor is complete.
-NC_DEVICE void wait_for_inputs() {}
+NC_DEVICE void wait_for_inputs(Next /*next*/ = Next::at_once) {}
 
 template <class T>
 NC_DEVICE void compute_now(T& /*value*/) {}

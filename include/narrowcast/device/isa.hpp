@@ -20,6 +20,10 @@ struct Isa {
 inline constexpr uint32_t kMaxThreads = 1024;
 inline constexpr uint32_t kMaxWaves = kMaxThreads / 32;
 
+// When the next kernel may start its prologue. At once hides the most; but several kernels may then be
+// waiting, which crowds each one's blocks onto a few multiprocessors.
+enum class Next : uint8_t { at_once, after_wait };
+
 // Registers that move to or from memory in as few accesses as their size allows.
 template <int N>
 struct alignas(N < 4 ? 4 * N : 16) Words {

@@ -38,16 +38,20 @@ NC_DEVICE uint32_t add_dot(DType dtype, uint32_t sum, uint32_t a, uint32_t b) {
 
 template <class Row, class Column>
 NC_DEVICE void multiply_plainly(DType dtype, Row row, Column column, WaveSums& sums) {
+  // A word at a time, since whole pieces widened to fp32 would not fit in the registers.
   NC_NO_UNROLL
-  for (uint32_t part = 0; part < 4; ++part) {
+  for (uint32_t at = 0; at < 16; ++at) {
+    const auto word_of = [at](const Words<4>& piece) {
+      const uint32_t even = at % 4 < 2 ? piece.word[0] : piece.word[2];
+      const uint32_t odd = at % 4 < 2 ? piece.word[1] : piece.word[3];
+      return at % 2 == 0 ? even : odd;
+    };
     NC_UNROLL
     for (int index = 0; index < 8; ++index) {
       const formats::Cell start = WaveSums::start_of(index / 4);
-      const Words<4> a = row(start.row, part);
-      const Words<4> b = column(start.column + index % 4, part);
       uint32_t& sum = sums.run[index / 4].word[index % 4];
-      NC_UNROLL
-      for (int i = 0; i < 4; ++i) sum = add_dot(dtype, sum, a.word[i], b.word[i]);
+      sum = add_dot(dtype, sum, word_of(row(start.row, at / 4)),
+                    word_of(column(start.column + index % 4, at / 4)));
     }
   }
 }

@@ -31,6 +31,9 @@ enum class Input : uint8_t {
   aligned,
   ragged,  // 16-bit values to one-byte codes, at any address and of any width
   gated,
+  // The usual norms: a dynamic scale, a 16-bit weight with no offset, and no y.
+  norm,
+  norm_with_residual,
 };
 
 // One compiled kernel. A general one reads its types at run time and takes any alignment and option.
@@ -48,7 +51,9 @@ struct Instance {
   constexpr bool general() const { return dtype == DType::none; }
 
   // Whether it takes a row or tile that its threads' packs do not cover, by reading the rest twice.
-  constexpr bool rereads() const { return general() || (family == Family::rows && width * packs >= 32); }
+  constexpr bool rereads() const {
+    return general() || (family == Family::rows && (width * packs >= 32 || input == Input::gated));
+  }
 };
 
 // A grid that is too large for one launch takes several, which differ in `first_block`.

@@ -19,7 +19,10 @@ class Encoder {
  public:
   // No value that this will be given is larger than `extent`.
   NC_DEVICE Encoder(const QuantizeArgs& args, const BlockScale& scale, Extent extent)
-      : rule_(args.rule), scale_(scale), exact_reciprocal_(args.out_scale.dtype == DType::e8m0) {
+      : rule_(args.rule),
+        columns_(args.x.columns),
+        scale_(scale),
+        exact_reciprocal_(args.out_scale.dtype == DType::e8m0) {
     const float amax = formats::float_of(extent.amax_bits());
     // A NaN anywhere fails one of these comparisons.
     if (exact_reciprocal_) {
@@ -39,7 +42,9 @@ class Encoder {
   template <int N>
   NC_DEVICE void store(const PackOf<R>* packs, const Slot* slots) const {
     if (rule_.amax_only) return;
-    if (ordinary_) [[likely]] {
+    if constexpr (R::kInput == Input::ragged) {
+      store_ragged<N>(packs, slots);
+    } else if (ordinary_) [[likely]] {
       store_with<N>(packs, slots, [this](const Chunk& chunk) { return encode_ordinary(chunk); });
     } else {
       store_with<N>(packs, slots,
@@ -61,6 +66,21 @@ class Encoder {
         device::compute_now(codes[i]);
       }
       if (slots[pack].count != 0) store_codes(codes, slots[pack].codes, slots[pack].count);
+    }
+  }
+
+  // Every lane of the wave must call.
+  template <int N>
+  NC_DEVICE void store_ragged(const PackOf<R>* packs, const Slot* slots) const {
+    NC_UNROLL
+    for (int i = 0; i < N; ++i) {
+      uint64_t codes = 0;
+      if (ordinary_) [[likely]] {
+        codes = encode_ordinary(packs[i].chunk(0));
+      } else if (!scale_.blank) {
+        codes = encode_any(packs[i].chunk(0));
+      }
+      store_run_of_codes(slots[i].codes, codes, slots[i].count, slots[i].column, columns_);
     }
   }
 
@@ -111,9 +131,6 @@ class Encoder {
       // An odd row ends in a zero nibble, which is not the code of zero where there is a zero point.
       const uint64_t mask = ~uint64_t{0} >> (64 - count * formats::code_bits(format));
       device::store_bytes(address, size, formats::code_bytes(format, count), codes[0] & mask);
-    } else if constexpr (R::kInput == Input::ragged) {
-      if (count == kChunk) return store_eight_bytes(address, codes[0]);
-      device::store_bytes(address, size, count, codes[0]);
     } else if constexpr (kChunks == 1) {
       device::store_bits(address, size, codes[0]);
     } else if (formats::is_packed(format)) {
@@ -125,6 +142,7 @@ class Encoder {
   }
 
   ScaleRule rule_;
+  uint32_t columns_;
   BlockScale scale_;
   bool exact_reciprocal_;
   float reciprocal_;

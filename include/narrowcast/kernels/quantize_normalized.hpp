@@ -40,7 +40,7 @@ class NormalizedRow {
         visit(slot_at<R>(args_, {row_, first + column}, bounds_));
     };
 
-    device::wait_for_inputs();
+    device::wait_for_inputs(device::Next::after_wait);
     Chunk weighted[R::kPacks];
     measure(slots, weighted);
     for_the_rest([&](const Slot& slot) {
@@ -90,7 +90,8 @@ class NormalizedRow {
   NC_DEVICE void weigh(const Chunk& values, Chunk& weights) const {
     NC_UNROLL
     for (int i = 0; i < kChunk; ++i)
-      weights.value[i] = values.value[i] * (weights.value[i] + x_.weight_offset);
+      weights.value[i] =
+          values.value[i] * (R::kUsualNorm ? weights.value[i] : weights.value[i] + x_.weight_offset);
   }
 
   // Adds to the residual, the sum of squares and the extent.

@@ -75,17 +75,17 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
   const bool two_sided = args.rule.zero_point;
   Extent extent = extent_of(packs, two_sided);
   const uint32_t round = R::kPacks * step;
-  const auto load_round = [&](uint32_t start, Slot(&at)[R::kPacks], PackOf<R>(&into)[R::kPacks]) {
+  const auto move_to = [&](uint32_t start) {
     NC_UNROLL
     for (uint32_t i = 0; i < R::kPacks; ++i)
-      at[i] = slot_at<R>(args, region.element(start + i * step), bounds);
-    load_packs<R>(args.x, at, into);
+      slots[i] = slot_at<R>(args, region.element(start + first + i * step), bounds);
   };
   // The last round stays in the registers, and the others are read again from the last to the first.
-  uint32_t start = first;
+  uint32_t start = 0;
   NC_NO_UNROLL
   while (kRereads && start + round < region.size()) {
-    load_round(start += round, slots, packs);
+    move_to(start += round);
+    load_packs<R>(args.x, slots, packs);
     extent.include(extent_of(packs, two_sided));
   }
   extent = extent.across_block(two_sided);
@@ -95,9 +95,11 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
   const Encoder<R> encoder(args, scale, extent);
   NC_NO_UNROLL
   while (true) {
+    if (kRereads) move_to(start);  // again, since keeping the slots would take too many registers
     encoder.template store<R::kPacks / kSlices>(packs, slots);
-    if (!kRereads || start == first) break;
-    load_round(start -= round, slots, packs);
+    if (!kRereads || start == 0) break;
+    move_to(start -= round);
+    load_packs<R>(args.x, slots, packs);
   }
   store_margins(args);
 }

@@ -23,6 +23,7 @@ struct Recipe {
   static constexpr int kGroup = Group;
   static constexpr bool kFlat = Flat;
   static constexpr Input kInput = I;
+  static constexpr bool kUsualNorm = I == Input::norm || I == Input::norm_with_residual;
 
   static constexpr Instance as(Family family) { return {family, Width, Packs, T, F, S, Group, Flat, I}; }
 
@@ -30,6 +31,11 @@ struct Recipe {
     if constexpr (!kGeneral) {
       args.x.dtype = T;
       if (I == Input::gated) args.x.producer = formats::Producer::gate;
+      if (kUsualNorm) {
+        args.x.adds_residual = I == Input::norm_with_residual;
+        args.x.keeps_y = args.rule.is_static = false;
+        args.x.weight.dtype = T;
+      }
       args.amax.dtype = DType::fp32;
       args.rule.format = F;
       args.rule.zero_point = args.rule.amax_only = false;

@@ -6,12 +6,22 @@
 
 #include "narrowcast/device/device.hpp"
 #include "narrowcast/device/memory.hpp"
+#include "narrowcast/device/reduce.hpp"
 
 namespace narrowcast::kernels {
 
 // The rest are zero.
 NC_DEVICE device::Words<4> load_halves(const std::byte* address, uint32_t count) {
-  if (count == 8 && device::is_aligned(address, 16)) return device::load<device::Words<4>>(address);
+  if (count == 8) [[likely]] {
+    if (device::is_aligned(address, 16)) return device::load<device::Words<4>>(address);
+    const auto word = [address](int byte) { return device::load<uint32_t>(address + byte); };
+    if (device::is_aligned(address, 4)) return {{word(0), word(4), word(8), word(12)}};
+    const uint32_t first = device::load<uint16_t>(address);
+    const uint32_t middle[]{word(2), word(6), word(10)};
+    const uint32_t last = device::load<uint16_t>(address + 14);
+    return {{first | middle[0] << 16, middle[0] >> 16 | middle[1] << 16, middle[1] >> 16 | middle[2] << 16,
+             middle[2] >> 16 | last << 16}};
+  }
   uint32_t halves[8]{};
   NC_UNROLL
   for (uint32_t i = 0; i < 8; ++i) {
@@ -32,17 +42,31 @@ NC_DEVICE void store_words(std::byte* address, uint32_t count, const device::Wor
   }
 }
 
-// In at most four stores, since each one costs the cache as much as a whole sector's.
-NC_DEVICE void store_eight_bytes(std::byte* address, uint64_t bits) {
-  const auto head = static_cast<uint32_t>(-reinterpret_cast<uintptr_t>(address) % 8);
-  if (head == 0) return device::store(address, bits);
+// Stores `count` one-byte codes from `column` on, of a row of `columns`. Every lane of the wave must call,
+// and neighbours must hold neighbouring runs. Each store of a wave costs the cache all the sectors that it
+// touches, so lanes pass bytes along to make whole aligned words, and only those at the ends store pieces.
+NC_DEVICE void store_run_of_codes(std::byte* address, uint64_t bits, uint32_t count, uint32_t column,
+                                  uint32_t columns) {
+  const uint32_t lane = device::lane_index();
+  const uint32_t to_previous = lane == 0 ? 0 : lane ^ (lane - 1);
+  const uint64_t previous = device::shuffle_xor(static_cast<uint32_t>(bits), to_previous) |
+                            uint64_t{device::shuffle_xor(static_cast<uint32_t>(bits >> 32), to_previous)}
+                                << 32;
+  const auto tail = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address) % 8);
+  if (count < 8 || tail == 0) return device::store_bytes(address, 8, count, bits);
+
+  const bool takes_previous = lane > 0 && column > 0;
+  const bool taken = lane + 1 < device::isa().wave_size && column + 16 <= columns;
+  if (takes_previous) device::store(address - tail, previous >> (64 - 8 * tail) | bits << (8 * tail));
+  const uint32_t own_head = takes_previous ? 0 : 8 - tail;
+  const uint32_t own_tail = taken ? 0 : tail;
   // The pieces grow up to a multiple of eight, and shrink after it.
-  const uint32_t tail = 8 - head;
   NC_UNROLL
   for (uint32_t size = 1; size < 8; size *= 2) {
-    const uint32_t at = (head & size) != 0 ? head % size : 8 - tail % (2 * size);
-    if (((head | tail) & size) != 0) device::store_bits(address + at, size, bits >> (8 * at));
-    if ((head & tail & size) != 0) device::store_bits(address + 8 - size, size, bits >> (64 - 8 * size));
+    const uint32_t early = own_head % size;
+    const uint32_t late = 8 - own_tail % (2 * size);
+    if ((own_head & size) != 0) device::store_bits(address + early, size, bits >> (8 * early));
+    if ((own_tail & size) != 0) device::store_bits(address + late, size, bits >> (8 * late));
   }
 }
 

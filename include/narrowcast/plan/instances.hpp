@@ -68,15 +68,18 @@ constexpr void for_each_instance(Add add) {
   tuned(Family::groups, groups_of_128, {{8, 1}}, {DType::fp32});
   general(Family::rows);
   tuned(Family::rows, {fp8, fnuz, int8},
-        {{8, 2, !kFlat, kRagged}, {8, 4, !kFlat, kRagged}, {8, 2, !kFlat, kGated}, {8, 4, !kFlat, kGated}});
+        {{8, 2, !kFlat, kRagged}, {8, 4, !kFlat, kRagged}, {8, 2, !kFlat, kGated}});
   tuned(Family::rows, {fp8, fnuz, int8}, {{8, 2}}, {DType::fp32});
   tuned(Family::rows, {fp8, fnuz, int8, hif8}, {{8, 1}, {8, 2}, {8, 4}, {16, 1}});
   tuned(Family::row_slices, {fp8, fnuz, int8}, {{8, 2}, {8, 4}, {8, 8}});
   general(Family::tiles);
   tuned(Family::tiles, {fp8, fnuz}, {{16, 2}});
   general(Family::normalized);
-  tuned(Family::normalized, {fp8, fnuz, int8}, {{8, 2}});
-  tuned(Family::normalized, groups_of_128, {{8, 2}});
+  const std::initializer_list<Work> norms{
+      {8, 2}, {8, 2, !kFlat, Input::norm}, {8, 2, !kFlat, Input::norm_with_residual}};
+  tuned(Family::normalized, {fp8, fnuz, int8}, norms);
+  tuned(Family::normalized, {fp8.in_groups_of(128), fnuz.in_groups_of(128)}, norms);
+  tuned(Family::normalized, {int8.in_groups_of(128)}, {{8, 2}});
   tuned(Family::normalized, small_groups, {{8, 2}});
   general(Family::given_scale);
   tuned(Family::given_scale, {fp8, fnuz, int8}, {{8, 1}, {8, 1, kFlat}, {8, 1, !kFlat, kGated}});
