@@ -1,6 +1,7 @@
 """Times GPU work by the method of docs/performance.md."""
 
 import math
+import random
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +58,10 @@ class Chain:
 
 
 def median_times(chains: list[Chain], replays: int = 11, warm_ups: int = 3) -> list[float]:
-    """The chains take turns, so that a change of clock touches all alike."""
-    rounds = [[chain.replay() for chain in chains] for _ in range(warm_ups + replays)]
-    return [statistics.median(times) for times in zip(*rounds[warm_ups:], strict=True)]
+    """The chains take turns in a new order each round, since a card's clock follows what has just run."""
+    times: dict[Chain, list[float]] = {chain: [] for chain in chains}
+    shuffler = random.Random(0)
+    for _ in range(warm_ups + replays):
+        for chain in shuffler.sample(chains, len(chains)):
+            times[chain].append(chain.replay())
+    return [statistics.median(times[chain][warm_ups:]) for chain in chains]

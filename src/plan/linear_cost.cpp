@@ -30,9 +30,11 @@ struct Costs {
   double step_by_zero_rows;  // which TMA is slow to fill
   double crowding;
   double wide_start;
+  double unsplit = 0;   // small blocks may land two on a multiprocessor while others have none
+  double oversize = 1;  // a factor, for a narrow tile that its tokens do not half fill
 };
 
-constexpr Costs kEightBits{0.22, 0.015, 0.023, 0.14, 2.4, 7.1, 2.7, 0.3, 6.1e6, 0.34, 0.41, 0.11};
+constexpr Costs kEightBits{0.22, 0.015, 0.023, 0.14, 2.4, 7.1, 2.7, 0.3, 6.1e6, 0.34, 0.41, 0.11, 1.3, 1.1};
 constexpr Costs kFourBitWeights{0.53, 0.19, 0, 0.036, 3.5, 5.9, 3.1, 0, 9.4e6, 0.98, 0.23, 0};
 constexpr Costs kEightBitWeights{0.32, 0.34, 0.028, 0, 4.4, 8.0, 6.3, 0, 7.2e6, 0.85, 0.02, 0};
 
@@ -75,11 +77,13 @@ double hopper_time(const LinearProblem& problem, const Candidate& candidate, con
   const double a_bytes = static_cast<double>(problem.batches) * problem.m * problem.k * problem.a.bits() / 8;
   const double w_bytes = static_cast<double>(problem.batches) * problem.weights() * problem.n * problem.k *
                          problem.w[0].bits() / 8;
-  const double start =
-      costs.start + (narrow ? 0 : costs.wide_start) + (narrow && blocks > 1 ? costs.crowding : 0);
-  return start + end +
-         soft_maximum(work, (a_bytes + w_bytes) / kMemoryRate,
-                      (a_bytes * order.across + w_bytes * order.down) / costs.cache_rate);
+  const double time = costs.start + end +
+                      soft_maximum(work, (a_bytes + w_bytes) / kMemoryRate,
+                                   (a_bytes * order.across + w_bytes * order.down) / costs.cache_rate);
+  if (!narrow) return time + costs.wide_start;
+  const double unsplit = plan.tokens <= 32 && plan.cluster == 1 ? costs.unsplit : 0;
+  const bool oversize = plan.tokens > 16 && 2.0 * problem.m <= plan.tokens;
+  return (time + (blocks > 1 ? costs.crowding : unsplit)) * (oversize ? costs.oversize : 1);
 }
 
 double portable_time(const LinearProblem& problem, const LinearPlan& plan, const DeviceFacts& facts) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "narrowcast/device/device.hpp"
+#include "narrowcast/device/streaming.hpp"
 #include "narrowcast/formats/scale_grid.hpp"
 #include "narrowcast/kernels/arguments.hpp"
 #include "narrowcast/kernels/encoder.hpp"
@@ -47,6 +48,24 @@ struct TileRegion {
   }
 };
 
+// What is read for the last time should not push what will be read again out of the cache.
+template <class R>
+NC_DEVICE void load_round(const formats::Source& x, const Slot (&slots)[R::kPacks],
+                          PackOf<R> (&packs)[R::kPacks], bool last_time) {
+  // Where the hint exists, e4m3fnuz is encoded in software, and has no registers to spare.
+  constexpr bool kHints = R::kInput == Input::aligned && R::as(Family::rows).format != Format::e4m3fnuz;
+  if constexpr (kHints && size_of(R::kDType) == 2 && R::kWidth == kChunk) {
+    if (last_time) {
+      NC_UNROLL
+      for (int i = 0; i < R::kPacks; ++i)
+        packs[i].words =
+            slots[i].count == 0 ? device::Words<4>{} : device::load_for_last_time(slots[i].values);
+      return;
+    }
+  }
+  load_packs<R>(x, slots, packs);
+}
+
 // Each thread keeps some packs in registers. Whatever does not fit is read a second time, from cache.
 //
 // Encoding costs several times what measuring does, and a few long rows would leave most of the GPU idle. So
@@ -85,7 +104,7 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
   NC_NO_UNROLL
   while (kRereads && start + round < region.size()) {
     move_to(start += round);
-    load_packs<R>(args.x, slots, packs);
+    load_round<R>(args.x, slots, packs, start + round >= region.size());
     extent.include(extent_of(packs, two_sided));
   }
   extent = extent.across_block(two_sided);
@@ -99,7 +118,7 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
     encoder.template store<R::kPacks / kSlices>(packs, slots);
     if (!kRereads || start == 0) break;
     move_to(start -= round);
-    load_packs<R>(args.x, slots, packs);
+    load_round<R>(args.x, slots, packs, true);
   }
   store_margins(args);
 }

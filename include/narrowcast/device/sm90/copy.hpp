@@ -41,6 +41,8 @@ NC_DEVICE void load_box(void* to, const void* map, Corner at, Barrier& barrier, 
       : "memory");
 }
 
+NC_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Both addresses and the size are multiples of 16.
 NC_DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

@@ -68,6 +68,7 @@ void hopper_linear(NC_IN_PLACE const Args args) {
     if (warp == kFirstProducer && hw::elected()) prefetch(schedule);
   }
   init_barriers(storage, schedule);
+  if (warp < kFirstProducer && (C::kNarrow || C::kScaled)) prefetch_terms(schedule);
   hw::wait_for_previous_kernel();
 
   if (warp < kFirstProducer) {

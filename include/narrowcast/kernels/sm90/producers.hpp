@@ -28,6 +28,26 @@ NC_DEVICE void prefetch(const Schedule<C>& schedule) {
   }
 }
 
+// The consumers, at the same time. Later these loads would queue behind the weights, for over a microsecond.
+template <class C>
+NC_DEVICE void prefetch_terms(const Schedule<C>& schedule) {
+  const formats::LinearProblem& problem = schedule.args.problem;
+  const Tile& tile = schedule.first;
+  const uint32_t column = C::kScaled ? schedule.first_step * kStep : 0;
+  const auto prefetch = [](const formats::Array& array, uint64_t index) {
+    if (array) hw::prefetch_line(array.at(index));
+  };
+  const uint32_t thread = device::thread_index();
+  if (thread < C::kTokens && tile.token + thread < problem.m)
+    prefetch(problem.a.scale, problem.a.scale_index(tile.batch, {tile.token + thread, column}));
+  const WeightRow place = WeightRow::of<C::kChannels>(problem, tile, thread);
+  if (thread >= C::kChannels || place.row >= problem.n) return;
+  const formats::Weight& w = problem.w[place.weight];
+  prefetch(w.scale, w.scale_index(tile.batch, {place.row, column}));
+  prefetch(w.bias, place.row);
+  prefetch(w.global_scale, 0);
+}
+
 // One thread.
 template <class C>
 NC_DEVICE void load_operands(typename C::Storage& storage, const Schedule<C>& schedule) {
