@@ -72,7 +72,8 @@ def quantizer_tables(runs: dict[str, results.Results]) -> dict[str, str]:
     times["floor"] = [dependent.floors.get(f"fp8_token/{m}x4096") for m in ms]
     for family, title in FAMILIES.items():
         ours, peers = our_ratios(family, dependent, dependent), [peer_ratios(family, peer) for peer in PEERS]
-        best = {shape: min(peer[shape] for peer in peers if shape in peer) for shape in ours}
+        rivals = [*peers, peer_ratios(family, "torch_compile")]  # which has only some of the shapes
+        best = {shape: min(peer[shape] for peer in rivals if shape in peer) for shape in ours}
         modes = ours, our_ratios(family, plain, dependent), our_ratios(family, plain, plain)
         means[title] = [*map(mean, (*modes, *peers, best)), max(ours[shape] / best[shape] for shape in ours)]
         times[title] = [dependent.times.get(f"{family}/{m}x4096") for m in ms]
