@@ -84,7 +84,7 @@ struct Decoder<Decoding::e4m3, T> : PlainDecoder {
 
 // Put at the bottom of the exponent, an FP4 code means its value times 2^-kFp4Bias.
 template <DType T>
-inline constexpr int kFp4Bias = T == DType::fp16 ? 14 : 126;
+inline constexpr int kFp4Bias = T == DType::fp16 ? 14 : 126;  // NOLINT(*-c-style-cast): there is none
 
 template <DType T>
 NC_DEVICE hw::Halves<T> tiny_fp4(uint32_t word, int index) {

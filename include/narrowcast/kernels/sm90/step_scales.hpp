@@ -39,7 +39,7 @@ class ScaleLoader {
  private:
   NC_DEVICE void copy_steps(const Tile& tile, uint32_t step) const {
     const formats::LinearProblem& problem = schedule_.args.problem;
-    const uint32_t tokens = formats::smaller<uint32_t>(C::kTokens, problem.m - tile.token);
+    const auto tokens = formats::smaller<uint32_t>(C::kTokens, problem.m - tile.token);
     typename C::ScaleGroup& group = storage_.scales[group_.stage];
     const ScaleBox box = schedule_.args.scale_box;
     if (C::kNarrow || box == ScaleBox::none) {
