@@ -52,10 +52,10 @@ struct TileRegion {
 template <class R>
 NC_DEVICE void load_round(const formats::Source& x, const Slot (&slots)[R::kPacks],
                           PackOf<R> (&packs)[R::kPacks], bool last_time) {
-  // Where the hint exists, e4m3fnuz is encoded in software, and has no registers to spare.
-  constexpr bool kHints = R::kInput == Input::aligned && R::as(Family::rows).format != Format::e4m3fnuz;
-  if constexpr (kHints && size_of(R::kDType) == 2 && R::kWidth == kChunk) {
-    if (last_time) {
+  constexpr Format kFormat = R::as(Family::rows).format;
+  if constexpr (R::kInput == Input::aligned && size_of(R::kDType) == 2 && R::kWidth == kChunk) {
+    // A kernel that encodes FP8 in software has no registers to spare.
+    if (last_time && (!formats::is_fp8(kFormat) || (kFormat == Format::e4m3 && device::isa().ptx_fp8))) {
       NC_UNROLL
       for (int i = 0; i < R::kPacks; ++i)
         packs[i].words =
