@@ -14,7 +14,8 @@ enum class DType : uint8_t { none, fp32, fp16, bf16, e4m3, e4m3fnuz, e5m2, e8m0,
 
 std::string_view name(DType dtype);
 
-constexpr int size_of(DType dtype) {
+// Kernels call this too, and a call would need a stack.
+[[gnu::always_inline]] constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::none: return 0;
     case DType::fp32:

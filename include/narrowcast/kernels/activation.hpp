@@ -34,18 +34,21 @@ NC_DEVICE float gelu(float x) {
   return fmaf(-t, device::rough_exp2(fmaf(t, log_tail, -1)), relu(x));
 }
 
+// Not a lambda, which clang leaves as a call where it thinks that the path is cold.
+template <float (*Function)(float), int N>
+NC_DEVICE void apply_to_each(float (&values)[N]) {
+  NC_UNROLL
+  for (float& value : values) value = Function(value);
+}
+
 template <int N>
 NC_DEVICE void activate(Activation activation, float (&values)[N]) {
-  const auto apply = [&](auto function) {
-    NC_UNROLL
-    for (float& value : values) value = function(value);
-  };
   switch (activation) {
     case Activation::identity: return;
-    case Activation::relu: return apply([](float x) { return relu(x); });
-    case Activation::gelu: return apply([](float x) { return gelu(x); });
-    case Activation::gelu_tanh: return apply([](float x) { return gelu_tanh(x); });
-    case Activation::silu: return apply([](float x) { return silu(x); });
+    case Activation::relu: return apply_to_each<relu>(values);
+    case Activation::gelu: return apply_to_each<gelu>(values);
+    case Activation::gelu_tanh: return apply_to_each<gelu_tanh>(values);
+    case Activation::silu: return apply_to_each<silu>(values);
   }
 }
 
