@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-heading() { printf '\n== %s\n' "$*"; }
+heading() { printf '\n== %s%s\n' "$*" "${CI:+ ($(date +%T))}"; }
 
 # Installs Debian packages. Elsewhere, CMake names whatever is missing.
 need_packages() {
@@ -39,9 +39,16 @@ need_python() {
   pip_install 'torch>=2.11' numpy filelock tqdm 'scikit-build-core>=0.11' 'pybind11>=2.13' 'cmake>=3.25' ninja
 }
 
+# The tests and the package compile the same kernels, and most builds the same host code.
+need_compiler_cache() {
+  need_packages ccache && command -v ccache >/dev/null || return 1
+  export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD
+}
+
 install_package() {
   heading "Building and installing narrowcast"
-  pip_install --no-build-isolation --no-deps --config-settings=build-dir=build/python .
+  pip_install --no-build-isolation --no-deps --config-settings=build-dir=build/python \
+    --config-settings=cmake.define.NARROWCAST_WERROR="${CI:-OFF}" .
 }
 
 # build FOLDER [CMAKE OPTION...]

@@ -13,6 +13,8 @@ add_library(narrowcast_suite OBJECT
   cpp/reference_match_test.cpp
   cpp/values_test.cpp)
 narrowcast_configure(narrowcast_suite)
+# More optimisation would cost more time compiling than it saves running. The same goes for simulated kernels.
+target_compile_options(narrowcast_suite PRIVATE -O1)
 target_link_libraries(narrowcast_suite PUBLIC GTest::gmock GTest::gtest_main)
 
 add_executable(narrowcast-tests)
@@ -32,7 +34,6 @@ if(NARROWCAST_SIMULATOR)
   narrowcast_configure(narrowcast-simulator-tests)
   narrowcast_add_kernels(narrowcast-simulator-tests CXX)
   target_compile_definitions(narrowcast-simulator-tests PRIVATE NC_DEVICE_BACKEND_HEADER="tests/simulator/backend.hpp")
-  # More optimisation would cost more time compiling the kernels than it saves running them.
   target_compile_options(narrowcast-simulator-tests PRIVATE -O1)
   target_link_libraries(narrowcast-simulator-tests PRIVATE
     narrowcast_suite narrowcast_core narrowcast_support Boost::context)
