@@ -54,7 +54,7 @@ def product_shape(a: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
     return (*w[:-2], *a[-2:-1], w[-2]) if len(w) > 2 else (*a[:-1], *w[:-1])
 
 
-def _ceil_div(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
@@ -72,7 +72,7 @@ def _dense(shape: Sequence[int]) -> Layout:
 
 
 def code_layout(shape: Sequence[int], scheme: Scheme) -> Layout:
-    return _dense([*shape[:-1], _ceil_div(shape[-1], 2) if scheme.format in PACKED_FORMATS else shape[-1]])
+    return _dense([*shape[:-1], ceil_div(shape[-1], 2) if scheme.format in PACKED_FORMATS else shape[-1]])
 
 
 def scale_layout(shape: Sequence[int], scheme: Scheme) -> Layout:
@@ -84,16 +84,14 @@ def scale_layout(shape: Sequence[int], scheme: Scheme) -> Layout:
         )
     leading = [] if block_rows == -1 else list(shape[:-1])
     if block_rows > 1:
-        leading[-1] = _ceil_div(leading[-1], block_rows)
+        leading[-1] = ceil_div(leading[-1], block_rows)
     rows = math.prod(leading)
-    columns = 1 if block_columns == -1 else _ceil_div(shape[-1], block_columns)
+    columns = 1 if block_columns == -1 else ceil_div(shape[-1], block_columns)
 
     if scheme.scale_layout in _TILES:
         tile_rows, tile_columns = _TILES[scheme.scale_layout]
-        return _dense(
-            [_ceil_div(rows, tile_rows) * tile_rows, _ceil_div(columns, tile_columns) * tile_columns]
-        )
+        return _dense([ceil_div(rows, tile_rows) * tile_rows, ceil_div(columns, tile_columns) * tile_columns])
     if scheme.scale_layout == "row_major":
         return _dense([*leading, columns])
-    pitch = rows if scheme.scale_layout == "column_major" else _ceil_div(rows, 4) * 4
+    pitch = rows if scheme.scale_layout == "column_major" else ceil_div(rows, 4) * 4
     return Layout((*leading, columns), (*_dense([*leading, 1]).strides[:-1], _stride_of(pitch)))

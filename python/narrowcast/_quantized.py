@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from narrowcast import _layout, _ops
+from narrowcast import _blocks, _layout, _ops
 from narrowcast._checks import as_tensor, check_float_dtype, describe
 from narrowcast._scheme import ScaleLayout, Scheme, as_scheme, scheme_from_code
 from narrowcast._scheme import scheme as changed_scheme
@@ -151,6 +151,46 @@ class Quantized:
             self.scheme, format="e4m3fnuz", code_max=None if code_max is None else max(code_max / 2, 2)
         )
         return from_parts(_ops.to_fnuz(*self._arguments()), of, self.dtype, False)
+
+    def chunk(self, parts: int, dim: int = 0) -> tuple["Quantized", ...]:
+        """Splits as `torch.chunk` does, into views of the codes that mean the same values.
+
+        Where a cut falls inside a block, every piece gets smaller blocks, over which the scales repeat.
+        """
+        rank, of = self.data.dim(), self.scheme
+        if not isinstance(parts, int) or not isinstance(dim, int):
+            raise TypeError(f"parts is {parts!r}, and dim is {dim!r}; both must be integers")
+        if parts < 1 or not -rank <= dim < rank:
+            raise ValueError(
+                f"parts is {parts}, and dim is {dim}; "
+                f"parts must be positive, and dim from {-rank} to {rank - 1}"
+            )
+        dim = dim % rank - rank
+        length = self.shape[dim]
+        size = _layout.ceil_div(length, parts)
+        if size == length:
+            return (self,)
+        per_byte = 2 if dim == -1 and of.format in _layout.PACKED_FORMATS else 1
+        if size % per_byte != 0:
+            raise ValueError(
+                f"a cut at column {size} would split a byte of {of.format} codes; cut at an even one"
+            )
+        block = _blocks.block_to_cut(of.block, dim, size)
+        finer = changed_scheme(of, block=block, scale_layout="row_major")
+        whole = self.with_layout("row_major")
+
+        def piece(index: int, data: Tensor) -> Quantized:
+            columns = min(size, length - index * size) if dim == -1 else self.shape[-1]
+            scale, zero_point, offset = (
+                None if part is None else _blocks.share(part, self.shape, of.block, block, dim, size, index)
+                for part in (whole.scale, whole.zero_point, whole.offset)
+            )
+            assert scale is not None
+            others: Any = {"zero_point": zero_point, "global_scale": self.global_scale, "offset": offset}
+            q = Quantized(data, scale, finer, columns=columns, dtype=self.dtype, **others)
+            return q.with_layout(of.scale_layout)
+
+        return tuple(piece(*each) for each in enumerate(self.data.split(size // per_byte, dim)))
 
     def __repr__(self) -> str:
         return f"Quantized(shape={list(self.shape)}, {self.dtype}, on {self.device}, {self.scheme})"

@@ -18,6 +18,8 @@ ScaleLayout = Literal[
 ]
 Rounding = Literal["nearest_even", "toward_zero"]
 
+GROUP_SIZES = (256, 128, 64, 32, 16)
+
 # In a scheme's code each of these takes four bits, and the block's sizes follow. csrc/scheme_code.hpp agrees.
 # Exported programs hold codes, so new names go at the end.
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -113,6 +115,15 @@ def as_scheme(value: str | Scheme) -> Scheme:
     if isinstance(value, Scheme):
         return value
     raise TypeError(f"scheme is {value!r}; it must be a preset's name or a narrowcast.Scheme")
+
+
+def label(of: Scheme) -> str:
+    """A preset's name, or else the few fields that say most."""
+    for name, preset in _PRESETS.items():
+        if of == preset:
+            return name
+    block = {(-1, -1): "tensor", (1, -1): "token"}.get(of.block) or "{}x{}".format(*of.block)
+    return f"{of.format}/{block}{'+zero_point' if of.zero_point else ''}"
 
 
 def scheme(preset: str | Scheme, /, **changes: Any) -> Scheme:
