@@ -1,6 +1,5 @@
 """A weight in the order that the weight-only kernels want."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -85,10 +84,9 @@ def prepack(w: Quantized | Prepacked) -> Prepacked:
     return w if isinstance(w, Prepacked) else Prepacked(w)
 
 
-def _unflatten(leaves: Iterable[Any], context: tuple[Scheme, torch.dtype]) -> Prepacked:
+def prepacked_from(contents: Any, scheme: Scheme, dtype: torch.dtype) -> Prepacked:
     p = object.__new__(Prepacked)
-    (p._contents,) = leaves
-    p.scheme, p.dtype = context
+    p._contents, p.scheme, p.dtype = contents, scheme, dtype
     return p
 
 
@@ -96,7 +94,7 @@ def _unflatten(leaves: Iterable[Any], context: tuple[Scheme, torch.dtype]) -> Pr
 _pytree.register_pytree_node(
     Prepacked,
     lambda p: ([p._contents], (p.scheme, p.dtype)),
-    _unflatten,
+    lambda leaves, context: prepacked_from(next(iter(leaves)), *context),
     flatten_with_keys_fn=lambda p: ([(_pytree.GetAttrKey("_contents"), p._contents)], (p.scheme, p.dtype)),
 )
 Prepacked.__module__ = "narrowcast"

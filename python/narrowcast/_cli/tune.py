@@ -1,10 +1,7 @@
-"""The narrowcast command."""
+"""Time the matmul plans on this GPU, and keep the fastest."""
 
 import argparse
-import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -28,9 +25,7 @@ def _layer(text: str) -> tuple[int, int]:
     return int(sizes[0]), int(sizes[1])
 
 
-def _add_tune(commands: Any) -> None:
-    summary = "time the matmul plans on this GPU, and keep the fastest"
-    parser = commands.add_parser("tune", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("layers", nargs="+", type=_layer, metavar="NxK", help="the weights' shapes")
     add(
@@ -54,10 +49,9 @@ def _add_tune(commands: Any) -> None:
     add("--fast-accum", action="store_true", help="tune products that pass fast_accum=True")
     add("--device", default="cuda", help="as in cuda:1")
     add("--table", type=Path, default=_table.default_path(), metavar="FILE", help="(default: %(default)s)")
-    parser.set_defaults(run=_tune)
 
 
-def _tune(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     results = tune(
         arguments.layers,
         _HALVES.get(arguments.activations, arguments.activations),
@@ -75,18 +69,3 @@ def _tune(arguments: argparse.Namespace) -> None:
         layer, ms, plan = f"{one.n}x{one.k}", f"{one.first_m}-{one.last_m}", one.plan or "the cost model's"
         print(f"{layer:14}{ms:14}{plan:20}{one.time:10.2f}{one.untuned_time:10.2f}")
     print(f"Saved in {arguments.table}")
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="narrowcast")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add_tune(commands)
-    arguments = parser.parse_args(argv)
-    try:
-        arguments.run(arguments)
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        print(f"narrowcast: {str(error).removeprefix('narrowcast: ')}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0

@@ -1,0 +1,84 @@
+"""Quantized checkpoints. The modules beside this one need the `models` extra, so they load on first use."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from narrowcast._scheme import Scheme
+
+PathLike = str | os.PathLike[str]
+FileFormat = Literal["fp8", "compressed-tensors"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvertedLayer:
+    name: str
+    shape: tuple[int, int]
+    scheme: Scheme | None  # None where no block that the format allows divides K
+    error: float  # the norm of the weight's error, over that of the weight
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    folder: Path
+    layers: tuple[ConvertedLayer, ...]
+    bytes_before: int  # of all the tensors
+    bytes_after: int
+
+
+@contextlib.contextmanager
+def _needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(f"checkpoints need {error.name}; run: pip install 'narrowcast[models]'") from None
+
+
+def load(folder: PathLike, *, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Any:
+    """The transformers model of a quantized checkpoint, with a `narrowcast.Linear` for each quantized layer.
+
+    Args:
+        folder: or a model's name on the Hugging Face Hub.
+        dtype: of the activations, and of what is not quantized. The default is the checkpoint's.
+    """
+    with _needing_the_extra():
+        from narrowcast._checkpoint import loading
+    return loading.load(folder, torch.device(device), dtype)
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    scheme: str,
+    *,
+    activations: str | None = None,
+    format: FileFormat | None = None,
+    skip: str | Iterable[str] = (),
+    device: torch.device | str = "cpu",
+    shard_bytes: int = 2 * 10**9,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Conversion:
+    """Writes a float checkpoint's quantized form to a new folder, one tensor at a time.
+
+    Args:
+        source: a folder, or a model's name on the Hugging Face Hub.
+        scheme, activations: presets' names. Without `activations` the result is weight-only, but for
+            fp8_block128, which goes with fp8_group128.
+        format: the default is "fp8" for fp8_block128, and else "compressed-tensors".
+        skip: more modules to leave, as in `quantize_model`. The output layer is always left.
+        overwrite: allows replacing a checkpoint at `destination`, once the new one is complete.
+    """
+    with _needing_the_extra():
+        from narrowcast._checkpoint import converting, writers
+    writer = writers.writer_for(scheme, activations, format)
+    return converting.convert(
+        source, Path(destination), writer, skip, torch.device(device), shard_bytes, overwrite, progress
+    )

@@ -1,0 +1,146 @@
+"""One layer's stored tensors, and the steps that several formats share in reading them."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast import _blocks
+from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields
+from narrowcast._checkpoint.skeleton import Skeleton
+from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, ceil_div
+from narrowcast._module import Linear, check_schemes, float_weight
+from narrowcast._quantized import Quantized
+from narrowcast._scheme import Scheme, label
+
+FP8_FORMATS = {dtype: name for name, dtype in CODE_DTYPES.items() if dtype.is_floating_point}
+_SCALE_FORMATS = {dtype: name for name, dtype in SCALE_DTYPES.items()}
+# They serve quantized activations, outputs or caches, which may as well stay in 16 bits.
+_OPTIONAL = {"input_scale", "input_global_scale", "input_zero_point", "output_scale", "k_scale", "v_scale"}
+
+
+def check_no_nan(key: str, tensor: Tensor) -> None:
+    # In pieces, since the mask of a whole embedding is large.
+    if tensor.is_floating_point() and any(piece.isnan().any() for piece in tensor.reshape(-1).split(2**22)):
+        raise ValueError(f"{key} holds NaN; the checkpoint is damaged")
+
+
+class StoredLayer:
+    def __init__(self, skeleton: Skeleton, name: str, device: torch.device) -> None:
+        self.module = skeleton.model.get_submodule(name)
+        self.n, self.k = float_weight(self.module).shape
+        self._keys = skeleton.stored.get(name, {})
+        self._unread = set(self._keys)
+        self._source, self._dtype, self._device = skeleton.source, skeleton.dtype, device
+        # In the model, and in the files.
+        self.names = [name, *{key.rpartition(".")[0] for key in self._keys.values()}]
+
+    def has(self, leaf: str) -> bool:
+        return leaf in self._keys
+
+    def is_quantized(self) -> bool:
+        return bool(self._keys.keys() - {"weight", "bias"} - _OPTIONAL)
+
+    def read(self, leaf: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
+        """Dimensions of size 1 are free, since tools differ in them."""
+        if (key := self._keys.get(leaf)) is None:
+            raise ValueError(f"the tensor {self.names[-1]}.{leaf} is missing from {self._source.folder}")
+        tensor = self._source.tensor(key)
+        fits = [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
+        if not fits or tensor.dtype not in dtypes:
+            raise ValueError(
+                f"{key} is {tensor.dtype} of shape {list(tensor.shape)}, and config.json needs "
+                f"{' or '.join(map(str, dtypes))} of shape {list(shape)}"
+            )
+        self._unread.discard(leaf)
+        tensor = tensor.reshape(shape).to(self._device)
+        check_no_nan(key, tensor)
+        return tensor
+
+    def grid(self, block: _blocks.Block) -> tuple[int, int]:
+        """How many blocks the weight has, down and across."""
+        return tuple(  # type: ignore[return-value]
+            1 if size == -1 else ceil_div(length, size)
+            for length, size in zip((self.n, self.k), block, strict=True)
+        )
+
+    def scales(self, leaf: str, block: _blocks.Block) -> Tensor:
+        return self.read(leaf, self.grid(block), *FLOAT_DTYPES, torch.float8_e8m0fnu)
+
+    def weight(
+        self, data: Tensor, scale: Tensor, format: Any, block: _blocks.Block, zero_point: Tensor | None = None
+    ) -> Quantized:
+        """With float scales, for blocks of any size that ours can tile."""
+        finer = block if block in ((-1, -1), (1, -1)) else _blocks.block_within(*block)
+        if finer is None:
+            raise ValueError(f"{self.names[-1]} has blocks of {block}; their width must be a multiple of 16")
+        # The fast kernels for 8-bit activations want fp32. For 4-bit codes that would be much memory.
+        scale = scale if format == "int4" and scale.dtype in FLOAT_DTYPES else scale.float()
+        scale = _blocks.refined(scale, (self.n, self.k), block, finer)
+        if zero_point is not None:
+            zero_point = _blocks.refined(zero_point.int(), (self.n, self.k), block, finer)
+            zero_point = zero_point if zero_point.any() else None
+        scale_format: Any = _SCALE_FORMATS[scale.dtype]
+        of = Scheme(format, finer, scale_format, zero_point=zero_point is not None)
+        return Quantized(data, scale, of, zero_point=zero_point, columns=self.k, dtype=self._dtype)
+
+    def weight_of_fields(
+        self, fields: Tensor, scale: Tensor, zeros: Tensor, bits: int, block: _blocks.Block
+    ) -> Quantized:
+        """From unsigned codes [N, K], and scales and unsigned zero points [N, G]."""
+        zero_point = zeros.int() - 2 ** (bits - 1)
+        return self.weight(codes_of_fields(fields, bits), scale, INTEGER_FORMATS[bits], block, zero_point)
+
+    def small_floats(self, leaf: str, of: Scheme, global_scale: Tensor | None = None) -> Quantized:
+        """NVFP4, MXFP4 or MXFP8."""
+        columns = ceil_div(self.k, 2) if of.format == "e2m1" else self.k
+        data = self.read(leaf, (self.n, columns), CODE_DTYPES[of.format])
+        scale = self.read("weight_scale", self.grid(of.block), SCALE_DTYPES[of.scale_format], torch.uint8)
+        q = Quantized(data, scale, of, global_scale=global_scale, columns=self.k, dtype=self._dtype)
+        check_no_nan(self._keys["weight_scale"], q.scale)
+        return q
+
+    def order(self, leaf: str, group: int) -> Tensor | None:
+        """The order of columns that puts each group's together, unless they are so already."""
+        if not self.has(leaf):
+            return None
+        groups = self.read(leaf, (self.k,), torch.int32, torch.int64).long()
+        expected = torch.arange(self.k, device=groups.device) // (self.k if group == -1 else group)
+        if torch.equal(groups, expected):
+            return None
+        sorted_groups, order = groups.sort(stable=True)
+        if not torch.equal(sorted_groups, expected):
+            raise ValueError(f"{self._keys[leaf]} does not give each group {group} columns")
+        return order
+
+    def linear(
+        self,
+        weight: Quantized,
+        activations: Scheme | str | None = None,
+        *,
+        static: bool = False,
+        order: Tensor | None = None,
+    ) -> Linear:
+        """`activations` is a description where no Scheme can stand for them."""
+        if isinstance(activations, Scheme):
+            try:
+                check_schemes(weight.scheme, activations)
+            except ValueError:
+                activations = label(activations)
+        if isinstance(activations, str):
+            warnings.warn(
+                f"no kernel multiplies {activations} activations by {label(weight.scheme)} weights, "
+                "so those activations stay in 16 bits",
+                stacklevel=1,
+            )
+            activations = None
+        input_scale = self.read("input_scale", (1,), *FLOAT_DTYPES) if static and activations else None
+        bias = None
+        if self.has("bias") or self.module.bias is not None:
+            bias = self.read("bias", (self.n,), *FLOAT_DTYPES).to(self._dtype)
+        if unknown := self._unread - _OPTIONAL:
+            raise ValueError(
+                f"{self._keys[min(unknown)]} has no meaning in this format, and cannot be ignored"
+            )
+        return Linear(weight, bias, activations, input_scale=input_scale, input_order=order)

@@ -1,0 +1,279 @@
+"""narrowcast convert."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import narrowcast as nc
+from checkpoints import (
+    contents,
+    edit_json,
+    edit_tensors,
+    files,
+    logits,
+    quantized_layers,
+    relative_error,
+    small_model,
+)
+from narrowcast._checkpoint import destination
+from narrowcast._cli import main
+
+INDEX = "model.safetensors.index.json"
+LAST = "model.layers.1.self_attn.v_proj.weight"
+
+
+@pytest.fixture
+def source(tmp_path):
+    small_model().save_pretrained(tmp_path / "source")
+    return tmp_path / "source"
+
+
+def command(source, *options, scheme="fp8_token", to="out"):
+    return main(["convert", str(source), str(source.parent / to), "--scheme", scheme, *options])
+
+
+def assert_refused(source, capsys, message, *options, **keywords):
+    before, neighbours = contents(source), set(source.parent.iterdir())
+    capsys.readouterr()
+    assert command(source, *options, **keywords) == 1
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("narrowcast")]
+    assert len(lines) == 1
+    assert message in lines[0]
+    assert (contents(source), set(source.parent.iterdir())) == (before, neighbours)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("llama", {}), ("llama", {"tie_word_embeddings": True}), ("gpt2", {}), ("gpt_neox", {})],
+)
+@pytest.mark.parametrize(
+    ("weights", "activations"), [("int4_group128", None), ("fp8_block128", "fp8_group128")]
+)
+@pytest.mark.filterwarnings("ignore:this model has Conv1D")
+def test_loads_as_the_model_quantized_in_memory(device, tmp_path, kind, options, weights, activations):
+    model = small_model(kind, **options)
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path / "float", max_shard_size="200KB")
+    nc.convert(tmp_path / "float", tmp_path / "out", weights, progress=False)
+    loaded = nc.load(tmp_path / "out", device=device)
+    nc.quantize_model(model.to(device), weights, activations, skip=("lm_head", "embed_out"))
+    assert torch.equal(logits(loaded), logits(model))
+    tied = loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight
+    assert (tied, loaded.generation_config.max_new_tokens) == (model.config.tie_word_embeddings, 7)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
+def test_experts_are_quantized_and_routers_are_not(device, tmp_path, kind):
+    experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 4}
+    model = small_model(
+        kind, num_hidden_layers=1, moe_intermediate_size=64, shared_expert_intermediate_size=64, **experts
+    )
+    model.save_pretrained(tmp_path / "float")
+    nc.convert(tmp_path / "float", tmp_path / "out", "int8_token", progress=False)
+    loaded = nc.load(tmp_path / "out", device=device)
+    names = quantized_layers(loaded)
+    assert sum(".experts." in name for name in names) == 12
+    assert not any(name.endswith("gate") for name in names)
+    assert relative_error(logits(loaded), logits(model)) < 0.02
+    x = torch.randn(1, 9, 128).bfloat16()
+    assert relative_error(loaded.model.layers[0].mlp(x.to(device)).cpu(), model.model.layers[0].mlp(x)) < 0.03
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [name for name in nc.PRESETS if name != "hif8_token"])
+def test_the_gpu_writes_the_same_bytes(source, scheme):
+    assert command(source, scheme=scheme) == command(source, "--device=cuda", scheme=scheme, to="gpu") == 0
+    assert contents(source.parent / "gpu") == contents(source.parent / "out")
+
+
+def test_the_report(source, capsys):
+    weight = files.load_file(source / "model.safetensors")[LAST]
+    error = relative_error(nc.dequantize(nc.quantize(weight, "int8_token")), weight)
+    assert command(source, "--skip", "layers.0", "--skip", "mlp", scheme="int8_token") == 0
+    _, *rows, total = capsys.readouterr().out.splitlines()
+    assert [row.split() for row in rows][3:] == [
+        [LAST[:-7], "128x128", "int8_token", f"{error:.2%}", "15.9kB"]
+    ]
+    assert total.endswith("610kB from 673kB, which saves 9%")
+
+
+def test_a_layer_that_no_group_fits_is_left(tmp_path, capsys):
+    small_model(intermediate_size=200).save_pretrained(tmp_path / "float")
+    assert command(tmp_path / "float", scheme="mxfp4") == 0
+    assert "left as it was" in capsys.readouterr().out
+    assert len(quantized_layers(nc.load(tmp_path / "out"))) == 12
+
+
+def test_fused_layers_share_a_global_scale_across_files(tmp_path):
+    model = small_model()
+    model.model.layers[0].self_attn.v_proj.weight.data[0, 0] = 21
+    model.model.layers[0].mlp.up_proj.weight.data[0, 0] = -42
+    model.model.layers[0].mlp.down_proj.weight.data.zero_()
+    model.save_pretrained(tmp_path / "float", max_shard_size="40KB")
+    nc.convert(tmp_path / "float", tmp_path / "out", "nvfp4", progress=False)
+    stored = files.load_file(tmp_path / "out" / "model.safetensors")
+    first = {
+        key.split(".")[4]: value.item() for key, value in stored.items() if ".0." in key and "global" in key
+    }
+    assert first.pop("o_proj") > 1000
+    assert first == {
+        "q_proj": 128,
+        "k_proj": 128,
+        "v_proj": 128,
+        "gate_proj": 64,
+        "up_proj": 64,
+        "down_proj": 1,
+    }
+
+
+def test_companions_are_copied_and_code_is_not(source):
+    for name in ("tokenizer.json", "chat_template.jinja", "modeling.py", "pytorch_model.bin"):
+        (source / name).write_text("ü {}", encoding="utf-8")
+    assert command(source) == 0
+    written = contents(source.parent / "out")
+    expected = {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "chat_template.jinja",
+    }
+    assert (set(written), written["tokenizer.json"]) == (expected, "ü {}".encode())
+
+
+def test_nothing_is_overwritten_unasked(source, capsys):
+    out = source.parent / "out"
+    assert command(source, "--shard-size=100KB") == 0
+    first = contents(out)
+    assert_refused(source, capsys, "exists; choose another", scheme="nvfp4")
+    assert_refused(out, capsys, "already quantized", to="twice")
+    for name in ("source", "."):
+        assert_refused(source, capsys, "holds the source", "--overwrite", to=name)
+    (source.parent / "notes").mkdir()
+    (source.parent / "notes" / "mine.txt").touch()
+    assert_refused(source, capsys, "is not a checkpoint", "--overwrite", to="notes")
+    assert contents(out) == first
+    assert command(source, "--overwrite", scheme="nvfp4") == 0
+    assert set(contents(out)) == {"config.json", "generation_config.json", "model.safetensors"}
+    assert {path.name for path in source.parent.iterdir()} == {"source", "out", "notes"}
+
+
+def truncate(source):
+    os.truncate(source / "model.safetensors", (source / "model.safetensors").stat().st_size - 1)
+
+
+def with_index(**changes):
+    def write(source):
+        listed = dict.fromkeys(files.load_file(source / "model.safetensors"), "model.safetensors")
+        (source / INDEX).write_text(json.dumps({"weight_map": listed | changes}))
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate, "model.safetensors is truncated or damaged"),
+        (lambda source: edit_tensors(source, {LAST: None}), f"{LAST} is missing"),
+        (lambda source: edit_tensors(source, {LAST: torch.full((128, 128), torch.nan)}), f"{LAST} holds NaN"),
+        (lambda source: edit_tensors(source, {LAST: torch.full((128, 128), torch.inf)}), "holds infinity"),
+        (lambda source: edit_tensors(source, {LAST: torch.ones(128, 64)}), "config.json needs [128, 128]"),
+        (with_index(other="model.safetensors"), "the tensor other is missing"),
+        (with_index(other="gone.safetensors"), "gone.safetensors is missing"),
+        (with_index(other="../source/model.safetensors"), "points outside its folder"),
+        (
+            lambda source: with_index(other=str(source / "model.safetensors"))(source),
+            "points outside its folder",
+        ),
+        (
+            lambda source: (source / "model.safetensors").rename(source / "pytorch_model.bin"),
+            "only safetensors",
+        ),
+        (lambda source: (source / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (lambda source: edit_json(source / "config.json", hidden_size="wide"), "cannot build the model"),
+    ],
+)
+def test_a_damaged_source(source, capsys, damage, message):
+    damage(source)
+    assert_refused(source, capsys, message)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "message"),
+    [
+        ("hif8_token", [], "no checkpoint format holds HiFloat8"),
+        ("int4_group128", ["--activations=fp8_token"], "cannot multiply"),
+        ("fp8_token", ["--format=fp8"], "the fp8 format holds fp8_block128"),
+        ("fp8_token", ["--skip=layers"], "has no layer"),
+    ],
+)
+def test_bad_options(source, capsys, scheme, options, message):
+    assert_refused(source, capsys, message, *options, scheme=scheme)
+
+
+def test_a_disk_that_takes_no_more_keeps_the_old_result(source, capsys):
+    assert command(source, scheme="nvfp4") == 0
+    before, limits = contents(source.parent / "out"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        assert_refused(source, capsys, "could not be written, and is as it was", "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(source.parent / "out") == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_never_looks_complete(source, monkeypatch, number):
+    def interrupt(draft, config):
+        # What a kill would leave.
+        assert [path.name for path in source.parent.glob("[!.]*")] == ["source"]
+        assert list(draft.folder.glob("*.part"))
+        assert not [*draft.folder.glob("config.json"), *draft.folder.glob("*.safetensors")]
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(destination.Draft, "finish", interrupt)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert command(source, "--shard-size=100KB") == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert list(source.parent.iterdir()) == [source]
+
+
+MEASURE = """
+import pathlib, re, sys, narrowcast as nc
+def status(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+small, large, shard = sys.argv[1:]
+for scheme in "int4_group128", "nvfp4", "fp8_block128":
+    nc.convert(small, small + scheme, scheme, progress=False)
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+before = status("VmRSS")
+for scheme in "int4_group128", "nvfp4", "fp8_block128":
+    nc.convert(large, large + "out", scheme, shard_bytes=int(shard), overwrite=True, progress=False)
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory counter")
+def test_memory_follows_the_largest_tensor_and_one_shard(source):
+    with torch.device("meta"):
+        model = small_model(hidden_size=1024, intermediate_size=8192, num_hidden_layers=3)
+    large, values = source.parent / "large", torch.randn(8192 * 1024).bfloat16()
+    model.config.save_pretrained(large)
+    tensors = {
+        name: values[: each.numel()].view(each.shape).clone() for name, each in model.state_dict().items()
+    }
+    files.save_file(tensors, large / "model.safetensors")
+    shard = 20 * 10**6
+    run = subprocess.run(
+        [sys.executable, "-c", MEASURE, source, large, str(shard)], check=True, capture_output=True
+    )
+    assert int(run.stdout) < 3 * values.nbytes + shard
