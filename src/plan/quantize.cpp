@@ -149,7 +149,8 @@ class Planner {
       wish.scale_format = problem.scheme.scale_format;
       if (problem.blocks.kind == BlockKind::group) wish.group = problem.scheme.block.columns;
       wish.flat = problem.x.rows == 1 && problem.x.num_rows == nullptr &&
-                  !formats::is_tiled(problem.scale_grid.layout);
+                  !formats::is_tiled(problem.scale_grid.layout) &&
+                  (problem.scheme.pow2 == Pow2::none || wish.scale_format != ScaleFormat::fp32);
     }
     Step step{select(wish, tuned_width(problem, family), choices), 0, quantize_args(problem)};
     step.args.partials = partials_;

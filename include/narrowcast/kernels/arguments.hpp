@@ -44,8 +44,9 @@ struct Instance {
   DType dtype = DType::none;  // of the values; `none` marks the general kernel
   Format format = Format::e4m3;
   ScaleFormat scale_format = ScaleFormat::fp32;
-  int group = 0;      // the one group size that it takes; 0 for any
-  bool flat = false;  // takes one row, with no `num_rows` and no tiled layout, and so indexes cheaply
+  int group = 0;  // the one group size that it takes; 0 for any
+  bool flat =
+      false;  // takes one row, with no `num_rows`, tiled layout or fp32 powers of two, and so is short
   Input input = Input::aligned;
 
   constexpr bool general() const { return dtype == DType::none; }

@@ -25,10 +25,17 @@ NC_KERNEL void quantize_groups(const QuantizeArgs arguments) {
   // An empty row has a scale too, unless the kernel is flat.
   const bool live = R::kFlat ? bounds.contain(cells[0]) : cells[0].row < bounds.rows;
   const bool leader = device::thread_index() % lanes == 0 && live;
-  const ScaleWriter writer(args, {cells[0].row, (cells[0].column / R::kWidth) >> args.lanes_log2}, leader);
 
-  device::wait_for_inputs();
-  const auto pack = load_pack<R>(args.x, slots[0]);
+  // In one row, the scale's address is short enough to hide behind the load. That pays behind any kernel
+  // that does not signal early.
+  PackOf<R> pack{};
+  const auto load = [&] {
+    device::wait_for_inputs();
+    pack = load_pack<R>(args.x, slots[0]);
+  };
+  if (R::kFlat) load();
+  const ScaleWriter writer(args, {cells[0].row, (cells[0].column / R::kWidth) >> args.lanes_log2}, leader);
+  if (!R::kFlat) load();
   const float global_scale = device::load_global_scale(args.given_global_scale);
 
   const bool two_sided = args.rule.zero_point;

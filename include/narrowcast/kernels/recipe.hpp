@@ -50,6 +50,7 @@ struct Recipe {
       args.x.rows = 1;
       args.x.num_rows = nullptr;
       args.scale_grid.layout = ScaleLayout::row_major;
+      if (S == ScaleFormat::fp32) args.rule.pow2 = false;
     }
     return args;
   }
