@@ -53,6 +53,13 @@ const char* misfit(const Factor& a, const Factor& w) {
                                                  : nullptr;
 }
 
+// In all that `misfit` reads, so that it need only see one of them.
+bool alike(const Factor& gate, const Factor& up) {
+  return gate.view.shape == up.view.shape && gate.view.scheme == up.view.scheme && gate.plain == up.plain &&
+         gate.prepacked == up.prepacked && is_shifted(gate) == is_shifted(up) &&
+         holds_values(gate) == holds_values(up);
+}
+
 class LinearCall {
  public:
   LinearCall(const Factor& a, const Factor& w, const Factor* w_up, const TensorView& out,
@@ -82,9 +89,7 @@ class LinearCall {
     NC_RETURN_IF_ERROR(validate(w_.view.shape, w_.view.scheme));
     if (const char* why = misfit(a_, w_))
       return invalid("a is ", describe(a_), ", and ", w_name, " is ", describe(w_), "; ", why);
-    if (w_up_ != nullptr && (w_up_->view.shape != w_.view.shape || w_up_->view.scheme != w_.view.scheme ||
-                             w_up_->plain != w_.plain || w_up_->prepacked != w_.prepacked ||
-                             is_shifted(*w_up_) != is_shifted(w_))) {
+    if (w_up_ != nullptr && !alike(w_, *w_up_)) {
       return invalid("w_gate is ", describe(w_), ", and w_up is ", describe(*w_up_),
                      "; they must have one shape and one scheme");
     }

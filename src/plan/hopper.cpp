@@ -108,6 +108,8 @@ Decoding decoding_of(const LinearProblem& problem) {
   const Operand& w = problem.w[0];
   if (problem.a.quantized() || !w.prepacked() || !tma_takes(map_of(problem, problem.a, problem.m)))
     return Decoding::none;
+  // One decoding serves both weights.
+  if (problem.gated && problem.w[1].shift.dtype != w.shift.dtype) return Decoding::none;
   return decoding_for(w.format, w.blockwise() ? 1 << w.column_shift : -1, w.scale.dtype,
                       w.shift ? w.shift.dtype : DType::none);
 }

@@ -101,6 +101,23 @@ def test_a_prepacked_weight_compiles(device, backend):
         torch.testing.assert_close(compiled(x, p, q), function(x, p, q))
 
 
+def test_the_up_weight_need_not_have_the_gates_type_of_offset(device):
+    x, q = randn(5, 256, device=device), nc.quantize(randn(64, 256, device=device), "int4_group128")
+    gate, up = (
+        nc.Quantized(q.data, q.scale, q.scheme, offset=randn(64, 2, device=device, dtype=dtype))
+        for dtype in (torch.float32, torch.float16)
+    )
+    y = nc.gated_linear(x, nc.prepack(gate), nc.prepack(up), activation=None, out_dtype=torch.float32)
+    expected = (values(x) @ values(gate).T) * (values(x) @ values(up).T)
+    assert (values(y) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_the_up_weight_cannot_be_floats(device):
+    x = randn(64, 64, device=device)
+    with pytest.raises(ValueError, match=r"w_up is \[64, 64\] bf16; they must have one shape and one scheme"):
+        nc.gated_linear(x, nc.cast(x, "e4m3"), x.T)
+
+
 def test_what_does_not_fit_is_refused_by_name(device):
     w = weight(device, 64, 256)
     with pytest.raises(ValueError, match=r"\[3, 255\].*\[64, 256\] int4.*\(1, 128\)"):
