@@ -3,9 +3,13 @@ find_package(GTest REQUIRED)
 # One suite, linked once with the real runtime and once with the simulator.
 add_library(narrowcast_suite OBJECT
   cpp/bad_input_test.cpp
+  cpp/fused_test.cpp
+  cpp/fuzz_test.cpp
+  cpp/fuzzer.cpp
   cpp/harness.cpp
-  cpp/fused_test.cpp cpp/linear_match_test.cpp
-  cpp/linear_values_test.cpp cpp/linear_weights_test.cpp
+  cpp/linear_match_test.cpp
+  cpp/linear_values_test.cpp
+  cpp/linear_weights_test.cpp
   cpp/memory_test.cpp
   cpp/plan_test.cpp
   cpp/products.cpp
