@@ -87,7 +87,8 @@ class Linear(nn.Module):
         if self.activations is not None:
             y = linear(quantize(a, self.activations, scale=self.input_scale), self._operand(), self.bias)
         else:
-            if self._outline is not None and torch.compiler.is_exporting():
+            # Under torch 2.11's compiler, is_exporting() is always true.
+            if self._outline is not None and getattr(torch.compiler, "_is_exporting_flag", False):
                 raise RuntimeError("a prepacked weight cannot be exported; export the model on the CPU")
             a = a.bfloat16() if a.dtype == torch.float32 else a
             y = linear(a, self._operand(), self.bias, out_dtype=x.dtype)

@@ -142,6 +142,16 @@ def test_compiles_whole_with_any_number_of_rows(device, weights, activations):
         assert_same_bytes(compiled(x), layer(x))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_no_prepacked_weight(device, strict):
+    model, x = nn.Sequential(layer_of("int4_group128", None, device)), randn(3, 384, device=device)
+    if model[0]._outline is None:
+        assert_same_bytes(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+    else:
+        with pytest.raises(RuntimeError, match="cannot be exported"):
+            torch.export.export(model, (x,), strict=strict)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_backward_pass_is_refused(device, compiled):
     layer, x = layer_of("int8_token", None, device), randn(3, 384, device=device).requires_grad_()
