@@ -163,7 +163,8 @@ def measure(binary: Path, folder: Path) -> None:
     for name, flags in RUNS.items():
         subprocess.run([binary, "--device=0", *flags, f"--benchmark_out={folder / name}.json"], check=True)
     subprocess.run(
-        [sys.executable, HERE / "compare_linear.py", f"--json={folder / 'products.json'}"], check=True
+        [sys.executable, "-m", "narrowcast", "bench", "linear", f"--json={folder / 'products.json'}"],
+        check=True,
     )
 
 

@@ -31,7 +31,7 @@ def _from_script(data: Any) -> Results:
 
 
 def read(path: Path) -> Results:
-    """The JSON of narrowcast-bench, compare.py or compare_linear.py. Exits on any other file."""
+    """The JSON of narrowcast-bench or of `narrowcast bench`. Exits on any other file."""
     try:
         data = json.loads(path.read_bytes())
         results = _from_binary(data) if "benchmarks" in data else _from_script(data)

@@ -17,6 +17,16 @@ using namespace narrowcast;
 using python::Number;
 using python::raise_on_error;
 
+namespace {
+
+DeviceFacts facts_of(int index) {
+  DeviceFacts facts;
+  raise_on_error(gpu_facts(index, facts));
+  return facts;
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_native, module) {
   const BuildInfo build = build_info();
   module.attr("version") = build.version;
@@ -51,18 +61,21 @@ PYBIND11_MODULE(_native, module) {
   });
 
   module.def("prepack_helps", [](int index, int64_t scheme, bool has_offset) {
-    DeviceFacts facts;
-    raise_on_error(gpu_facts(index, facts));
-    return prepack_helps(facts, python::scheme_of(scheme), has_offset ? DType::fp32 : DType::none);
+    return prepack_helps(facts_of(index), python::scheme_of(scheme), has_offset ? DType::fp32 : DType::none);
   });
 
   module.def("prepacked_size", [](const std::vector<int64_t>& sizes, int64_t scheme, int offset_dtype) {
     return prepacked_size({python::scheme_of(scheme), Dims(sizes), static_cast<DType>(offset_dtype)});
   });
 
-  module.def("native_fp8", [](int index) {
-    DeviceFacts facts;
-    raise_on_error(gpu_facts(index, facts));
-    return name(facts.native_fp8);
-  });
+  py::class_<DeviceFacts>(module, "DeviceFacts")
+      .def_readonly("name", &DeviceFacts::name)
+      .def_readonly("architecture", &DeviceFacts::architecture)
+      .def_readonly("multiprocessors", &DeviceFacts::multiprocessors)
+      .def_readonly("wave_size", &DeviceFacts::wave_size)
+      .def_readonly("dependent_launch", &DeviceFacts::dependent_launch)
+      .def_readonly("hopper", &DeviceFacts::hopper)
+      .def_property_readonly("native_fp8", [](const DeviceFacts& facts) { return name(facts.native_fp8); });
+  module.def("gpu_count", gpu_count);
+  module.def("gpu_facts", facts_of);
 }

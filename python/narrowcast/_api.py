@@ -187,7 +187,6 @@ def native_fp8(device: torch.device | str | int | None = None) -> Format:
         or (where is not None and where.type != "cuda")
     ):
         return "e4m3"
-    result: Format = native.native_fp8(
-        torch.cuda.current_device() if where is None or where.index is None else where.index
-    )
+    index = torch.cuda.current_device() if where is None or where.index is None else where.index
+    result: Format = native.gpu_facts(index).native_fp8
     return result

@@ -7,17 +7,19 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from narrowcast._cli import convert, tune
+from narrowcast._cli import bench, convert, info, tune, verify
+from narrowcast._library import native
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="narrowcast")
+    parser.add_argument("--version", action="version", version=f"narrowcast {native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (convert, tune):
+    for module in (info, verify, bench, tune, convert):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
         command.set_defaults(run=module.run)
+        module.add_arguments(command)
     return parser
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from narrowcast import _table
+from narrowcast._cli.options import two_sizes
 from narrowcast._layout import CODE_DTYPES
 from narrowcast._scheme import PRESETS
 from narrowcast._tune import tune
@@ -18,16 +19,15 @@ _OUT_DTYPES = {
 }
 
 
-def _layer(text: str) -> tuple[int, int]:
-    sizes = text.split("x")
-    if len(sizes) != 2 or not all(size.isdecimal() for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a layer's NxK, such as 4096x7168")
-    return int(sizes[0]), int(sizes[1])
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("layers", nargs="+", type=_layer, metavar="NxK", help="the weights' shapes")
+    add(
+        "layers",
+        nargs="+",
+        type=two_sizes("a layer's NxK, such as 4096x7168"),
+        metavar="NxK",
+        help="the weights' shapes",
+    )
     add(
         "--activations",
         choices=[*PRESETS, *_HALVES],

@@ -1,0 +1,1 @@
+"""What `narrowcast bench` times."""

@@ -1,0 +1,105 @@
+"""Times the matmuls beside cuBLAS and any installed peer."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import narrowcast as nc
+from narrowcast import _timing
+from narrowcast._bench import product_peers as peers
+from narrowcast._bench.product_peers import Call, Layer
+from narrowcast._shapes import DECODE, PREFILL
+
+WEIGHT_ONLY = ("int4_group128", "nvfp4", "mxfp4", "int8_token", "fp8_token", "hif8_token")
+
+# The activations' scheme, or None for bf16, and the weights'.
+OPERATIONS: dict[str, tuple[str | None, str]] = {
+    "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
+    "fp8_token": ("fp8_token", "fp8_token"),
+    "int8_token": ("int8_token", "int8_token"),
+    "fp8_block128": ("fp8_group128", "fp8_block128"),
+    "fp8_tensor_gelu": ("fp8_tensor", "fp8_tensor"),
+    "fp8_tensor_silu": ("fp8_tensor", "fp8_tensor"),
+    "gated": ("fp8_tensor", "fp8_tensor"),
+    **{f"weights_{name}": (None, name) for name in WEIGHT_ONLY},
+}
+
+
+def ours(operation: str, layer: Layer) -> Call:
+    a_scheme, w_scheme = OPERATIONS[operation]
+    a, w = layer.activations(a_scheme), layer.weights(w_scheme, prepacked=a_scheme is None)
+    if operation == "gated":
+        out = layer.outputs(torch.float8_e4m3fn)
+        up = layer.weights(w_scheme, up=True)
+        return lambda i: nc.gated_linear(a[i], w[i], up[i], out=out[i], out_scale=layer.out_scale)
+    out = layer.outputs(torch.bfloat16)
+    activation: Any = {"fp8_tensor_gelu": "gelu", "fp8_tensor_silu": "silu"}.get(operation)
+    bias = layer.bias if activation else None
+    return lambda i: nc.linear(a[i], w[i], bias, activation=activation, out=out[i])
+
+
+def yardstick(operation: str) -> str:
+    if operation.startswith("weights_"):
+        return "bf16"
+    return "_scaled_mm and gate" if operation == "gated" else "_scaled_mm"
+
+
+def check(name: str, operation: str, call: Call, layer: Layer) -> None:
+    """A kernel that is fast and wrong must not be reported."""
+    expected = layer.corner(gated=operation == "gated", activation=operation.partition("tensor_")[2])
+    actual = call(0)[-expected.shape[0] :, -expected.shape[1] :].float()
+    error = float((actual - expected).norm() / expected.norm())
+    if not error < 0.2:  # of unquantized values, so four-bit weights come to 0.12
+        raise RuntimeError(f"{name} is off by {error:.3f} at {layer.shape}")
+
+
+def measure(operations: Sequence[str], layer: Layer, with_peers: bool) -> dict[str, float]:
+    calls: dict[str, Call] = {}
+    for operation in operations:
+        others = peers.installed(operation, layer) if with_peers else {}
+        made = {operation: ours(operation, layer), **others}
+        for name, call in made.items():
+            check(name, operation, call, layer)
+        if yardstick(operation) not in calls:
+            calls[yardstick(operation)] = peers.YARDSTICKS[yardstick(operation)](layer)
+        calls |= made
+    m, n, k = layer.shape
+    chains = [_timing.Chain(call, _timing.calls_for(2 * m * n * k)) for call in calls.values()]
+    return dict(zip(calls, _timing.median_times(chains), strict=True))
+
+
+def summarise(results: list[dict[str, Any]]) -> None:
+    ms = list(dict.fromkeys(result["shape"][0] for result in results))
+    groups = {str(m): [m] for m in ms}
+    groups |= {name: group for name, group in (("decode", DECODE), ("prefill", PREFILL)) if {*group} <= {*ms}}
+    print("\nTime over the yardstick's, as a geometric mean over the layers\n")
+    print(f"{'M':36}", *(f"{name:>7}" for name in groups))
+    for name in dict.fromkeys(name for result in results for name in result["us"]):
+        if name not in peers.YARDSTICKS:
+            base = yardstick(name.partition(" by ")[0])
+            ratios = (
+                [r["us"][name] / r["us"][base] for r in results if r["shape"][0] in group and name in r["us"]]
+                for group in groups.values()
+            )
+            print(
+                f"{name:36}",
+                *(f"{statistics.geometric_mean(each):7.3f}" if each else " " * 7 for each in ratios),
+            )
+
+
+def run(
+    operations: Sequence[str], layers: Sequence[tuple[int, int]], rows: Sequence[int], with_peers: bool
+) -> dict[str, Any]:
+    """Prints as it goes."""
+    title = torch.cuda.get_device_name()
+    print(f"{title}; torch {torch.__version__}; µs a call\n")
+    results: list[dict[str, Any]] = []
+    for m in rows:
+        for n, k in layers:
+            times = measure(operations, Layer(m, n, k), with_peers)
+            print(f"{m}x{n}x{k}:", ", ".join(f"{name} {us:.2f}" for name, us in times.items()), flush=True)
+            results.append({"shape": (m, n, k), "us": times})
+    summarise(results)
+    return {"device": title, "results": results}

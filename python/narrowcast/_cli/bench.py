@@ -1,0 +1,70 @@
+"""Time the quantizers and the matmuls beside torch and any installed peer."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from narrowcast._bench import products, quantizers
+from narrowcast._cli.options import default_device, device, two_sizes
+from narrowcast._shapes import DECODE, LAYERS, PREFILL
+
+_shape = two_sizes(
+    "a shape such as 16x4096, with K a multiple of 128", lambda m, k: m * k > 0 and k % 128 == 0
+)
+_layer = two_sizes(
+    "NxK in multiples of 128, such as 4096x7168", lambda n, k: n * k > 0 and n % 128 == k % 128 == 0
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parts = parser.add_subparsers(metavar="PART", help="without one, a short run of both")
+    quantize = parts.add_parser("quantize", help="the quantizers")
+    quantize.set_defaults(run=_run_quantizers)
+    add = quantize.add_argument
+    add("--ops", nargs="*", choices=quantizers.OPERATIONS, default=quantizers.OPERATIONS)
+    add("--shapes", nargs="+", type=_shape, metavar="MxK", help="(default: a few with K = 4096)")
+    add("--peers", nargs="*", choices=quantizers.PEERS, default=quantizers.PEERS)
+    add("--device", type=device, help="(default: cuda if there is a GPU, else cpu)")
+
+    linear = parts.add_parser("linear", help="the matmuls, on a GPU")
+    linear.set_defaults(run=_run_products)
+    add = linear.add_argument
+    add("--ops", nargs="+", choices=products.OPERATIONS, default=list(products.OPERATIONS))
+    add("--layers", nargs="+", type=_layer, default=LAYERS, metavar="NxK")
+    add("--rows", nargs="+", type=int, default=DECODE + PREFILL, metavar="M")
+    add("--no-peers", action="store_true", help="time the yardsticks and nothing else beside us")
+    for part in (quantize, linear):
+        part.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+
+
+def _write(results: dict[str, Any], path: Path | None) -> None:
+    if path is not None:
+        path.write_text(json.dumps(results, indent=1), encoding="utf-8")
+
+
+def _run_quantizers(arguments: argparse.Namespace) -> None:
+    where = arguments.device or torch.device(default_device())
+    with torch.cuda.device(where if where.type == "cuda" else -1):
+        _write(quantizers.run(arguments.ops, arguments.shapes, arguments.peers, where), arguments.json)
+
+
+def _run_products(arguments: argparse.Namespace) -> None:
+    if min(arguments.rows) < 1:
+        raise ValueError("--rows must be positive")
+    if not torch.cuda.is_available():
+        raise RuntimeError("timing the matmuls needs a GPU, and torch finds none")
+    results = products.run(arguments.ops, arguments.layers, arguments.rows, not arguments.no_peers)
+    _write(results, arguments.json)
+
+
+def run(_: argparse.Namespace) -> None:
+    """Leaves out whatever would have to be compiled."""
+    quantizers.run(quantizers.OPERATIONS, [], ["eager"], torch.device(default_device()))
+    if torch.cuda.is_available():
+        print()
+        products.run(
+            [name for name in products.OPERATIONS if name != "gated"], LAYERS[:1], [1, 128, 4096], True
+        )

@@ -1,0 +1,55 @@
+"""Show how narrowcast was built, and which GPUs it can use."""
+
+import argparse
+import platform
+from collections.abc import Iterator
+
+import torch
+
+from narrowcast import _table
+from narrowcast._library import mismatch, native
+
+
+def add_arguments(_: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _gpu(index: int) -> str:
+    try:
+        facts = native.gpu_facts(index)
+    except RuntimeError as error:
+        return str(error)
+    return (
+        f"{facts.name} ({facts.architecture}), {facts.multiprocessors} multiprocessors, "
+        f"waves of {facts.wave_size}, FP8 as {facts.native_fp8}, "
+        f"{'dependent' if facts.dependent_launch else 'plain'} launches, "
+        f"{'Hopper' if facts.hopper else 'portable'} matmuls"
+    )
+
+
+def _tuning() -> str:
+    path = _table.default_path()
+    try:
+        return f"{len(_table.read(path)['entries'])} entries in {path}"
+    except ValueError as error:
+        return str(error)
+
+
+def _lines() -> Iterator[tuple[str, str]]:
+    yield "narrowcast", native.version
+    gpu = f", and {native.backend} {native.runtime_major} for {native.architectures}"
+    yield "back ends", "cpu" + ("" if native.backend == "none" else gpu)
+    yield "torch", f"{torch.__version__}, on Python {platform.python_version()}"
+    yield "CPU", f"{platform.machine()}, {torch.get_num_threads()} threads"
+    for index in range(native.gpu_count()):
+        yield f"GPU {index}", _gpu(index)
+    if native.gpu_count() == 0:
+        yield "GPU", _gpu(0)
+    yield "tuning", _tuning()
+    if problem := mismatch():
+        yield "problem", problem
+
+
+def run(_: argparse.Namespace) -> None:
+    for title, text in _lines():
+        print(f"{title:12}{text}")

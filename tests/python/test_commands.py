@@ -1,0 +1,113 @@
+"""narrowcast info, verify and bench."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import narrowcast as nc
+from narrowcast import _library
+from narrowcast._cli import main
+
+
+def test_info_names_the_build_and_each_gpu():
+    lines = subprocess.check_output([sys.executable, "-m", "narrowcast", "info"], text=True).splitlines()
+    assert lines[0].split() == ["narrowcast", nc.__version__]
+    assert _library.native.architectures in lines[1]
+    assert torch.__version__ in lines[2]
+    if torch.cuda.is_available():
+        assert torch.cuda.get_device_name(0) in lines[4]
+
+
+@pytest.mark.parametrize(
+    ("built", "cuda", "hip", "advice"),
+    [
+        ("cuda", "13.0", None, None),
+        ("cuda", None, None, "this torch is CPU-only"),
+        ("cuda", None, "7.1", "set NARROWCAST_BACKEND=hip"),
+        ("none", "13.0", None, "set NARROWCAST_BACKEND=cuda"),
+    ],
+)
+def test_info_says_how_to_mend_a_build_for_another_torch(monkeypatch, capsys, built, cuda, hip, advice):
+    monkeypatch.setattr(_library.native, "backend", built)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert main(["info"]) == 0
+    problems = [line for line in capsys.readouterr().out.splitlines() if line.startswith("problem")]
+    assert [advice in line for line in problems] == ([True] if advice else [])
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [
+        ("torch.__version__ = '2.10.0'", "upgrade torch"),
+        ("sys.modules['narrowcast._native'] = None", "install it again"),
+    ],
+)
+def test_an_import_that_cannot_work_says_what_to_do(before, message):
+    code = f"import sys, torch; {before}; import narrowcast"
+    assert message in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_verify_passes(device, capsys):
+    assert main(["verify", "--quick", f"--device={device}"]) == 0
+    out = capsys.readouterr().out
+    names = "quantize dequantize rms_norm_quantize gated_quantize amax cast with_layout to_fnuz"
+    names += " linear gated_linear"
+    assert {line.split()[0] for line in out.splitlines() if line.endswith("  ok")} == set(names.split())
+    assert ("No GPU is checked" in out) == (device.type == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("function", "only"),
+    [("rms_norm_quantize", "rms_norm_quantize fp8_token as e5m2"), ("linear", "by prepacked mxfp4")],
+)
+def test_verify_finds_one_wrong_bit(device, monkeypatch, capsys, function, only):
+    right = getattr(nc, function)
+
+    def wrong(*arguments, **keywords):
+        result = right(*arguments, **keywords)
+        result.data.view(torch.uint8)[-1:, :1] ^= 1
+        return result
+
+    monkeypatch.setattr(nc, function, wrong)
+    assert main(["verify", "--quick", f"--device={device}", f"--only={only}"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_verify_does_not_pass_what_it_could_not_run(monkeypatch, capsys):
+    def no_room(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(nc, "amax", no_room)
+    assert main(["verify", "--device=cpu", "--only=amax"]) == 1
+    assert "did not fit in memory" in capsys.readouterr().out
+    assert main(["verify", "--only=nothing"]) == 1
+
+
+def test_bench_times_the_quantizers(device, tmp_path):
+    options = [
+        "--shapes",
+        "4x256",
+        "--peers",
+        "eager",
+        f"--device={device}",
+        f"--json={tmp_path / 'out.json'}",
+    ]
+    assert main(["bench", "quantize", "--ops", "int8_token", "mxfp4", *options]) == 0
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [(each["operation"], list(each["us"])) for each in results] == [
+        (name, ["narrowcast", "eager"]) for name in ("int8_token", "mxfp4")
+    ]
+    assert all(each["bytes_differing"]["eager"] < 0.01 for each in results)
+
+
+@pytest.mark.gpu
+def test_bench_times_the_matmuls(capsys):
+    assert (
+        main(["bench", "linear", "--ops", "fp8_token", "weights_nvfp4", "--layers", "256x512", "--rows", "3"])
+        == 0
+    )
+    assert "3x256x512: _scaled_mm" in capsys.readouterr().out
