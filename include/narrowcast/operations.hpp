@@ -30,6 +30,9 @@ struct QuantizeOptions {
 size_t quantize_workspace_size(const TensorView& x, const Scheme& scheme);
 size_t amax_workspace_size(const TensorView& x, Block block);
 
+// Enough for these options, which may be less.
+size_t quantize_workspace_size(const TensorView& x, const Scheme& scheme, const QuantizeOptions& options);
+
 // x is fp32, fp16 or bf16.
 Status quantize(const Context& context, const TensorView& x, const QuantizedView& q,
                 const QuantizeOptions& options = {});

@@ -13,10 +13,9 @@ namespace {
 
 // With a weight it is the norm, and else the gate.
 #define NC_FUSED_SCHEMA                                                                                \
-  "Tensor x, int scheme, Tensor? weight, float eps, float weight_offset, int activation, Tensor(r!)? " \
-  "residual, "                                                                                         \
-  "Tensor(y!)? y_out, Tensor? scale, float? scale_value, Tensor? global_scale, Tensor? zero_point, "   \
-  "Tensor? num_rows, float? code_max, float? min_scale, float? amax_limit"
+  "Tensor x, int scheme, Tensor? weight, float eps, float weight_offset, int activation, "             \
+  "Tensor(r!)? residual, Tensor(y!)? y_out, Tensor? scale, float? scale_value, Tensor? global_scale, " \
+  "Tensor? zero_point, Tensor? num_rows, float? code_max, float? min_scale, float? amax_limit"
 
 struct FusedArguments {
   const Tensor& x;
@@ -44,12 +43,8 @@ struct FusedArguments {
   }
 
   void run(Call& call, const TensorView& values, const QuantizedView& q) const {
-    const TensorLayout scales{q.scale.dtype, q.scale.shape, q.scale.strides};
-    const QuantizeOptions options{.scale = as_scales(call.laid_out("scale", scale, scales), q.scheme),
-                                  .zero_point = call.laid_out("zero_point", zero_point, scales),
-                                  .global_scale = call.view("global_scale", global_scale),
-                                  .scale_value = narrowed(scale_value),
-                                  .num_rows = call.view("num_rows", num_rows)};
+    const QuantizeOptions options =
+        shared_options(call, q, scale, scale_value, global_scale, zero_point, num_rows);
     const TensorView y = y_out ? call.output_rows("y_out", *y_out) : TensorView{};
     if (!weight)
       return call.finish(
@@ -82,11 +77,9 @@ struct FusedOperators {
     const FusedArguments arguments{members...};
     Call call(arguments.x);
     const TensorView values = call.rows("x", arguments.x);
-    const Scheme scheme = arguments.scheme();
     arguments.run(call, values,
-                  {scheme, arguments.y_shape(values.shape), call.output_rows("out.data", data),
-                   as_scales(call.view("out.scale", scale), scheme), call.view("out.zero_point", zero_point),
-                   call.view("out.global_scale", global_scale)});
+                  output_view(call, arguments.scheme(), arguments.y_shape(values.shape), data, scale,
+                              zero_point, global_scale));
   }
 };
 

@@ -40,17 +40,10 @@ struct QuantizeArguments {
   Scheme scheme(int64_t code) const { return scheme_of(code, code_max, min_scale, amax_limit); }
 
   void run(Call& call, const TensorView& x, const QuantizedView& q) const {
-    const TensorLayout scales{q.scale.dtype, q.scale.shape, q.scale.strides};
-    const QuantizeOptions options{.scale = as_scales(call.laid_out("scale", scale, scales), q.scheme),
-                                  .zero_point = call.laid_out("zero_point", zero_point, scales),
-                                  .global_scale = call.view("global_scale", global_scale),
-                                  .scale_value = narrowed(scale_value),
-                                  .amax = call.laid_out("amax", amax, {}),
-                                  .channel_scale = call.laid_out("channel_scale", channel_scale, {}),
-                                  .num_rows = call.view("num_rows", num_rows)};
-    const bool measures =
-        !scale && !scale_value && !amax && (!global_scale || q.scheme.block == Block::tensor());
-    const Context context = call.context(measures ? quantize_workspace_size(x, q.scheme) : 0);
+    QuantizeOptions options = shared_options(call, q, scale, scale_value, global_scale, zero_point, num_rows);
+    options.amax = call.laid_out("amax", amax, {});
+    options.channel_scale = call.laid_out("channel_scale", channel_scale, {});
+    const Context context = call.context(quantize_workspace_size(x, q.scheme, options));
     if (!x_scale) return call.finish(quantize(context, x, q, options));
     const QuantizedView codes{
         scheme_of(x_scheme),           x.shape, x,
@@ -88,10 +81,9 @@ struct QuantizeOperators {
     const QuantizeArguments arguments{options...};
     Call call(x);
     const TensorView values = call.rows("x", x);
-    arguments.run(call, values,
-                  {arguments.scheme(scheme), values.shape, call.output_rows("out.data", data),
-                   as_scales(call.view("out.scale", scale), scheme_of(scheme)),
-                   call.view("out.zero_point", zero_point), call.view("out.global_scale", global_scale)});
+    arguments.run(
+        call, values,
+        output_view(call, arguments.scheme(scheme), values.shape, data, scale, zero_point, global_scale));
   }
 };
 

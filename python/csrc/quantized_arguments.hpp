@@ -24,6 +24,29 @@ inline TensorView as_scales(TensorView view, const Scheme& scheme) {
   return view;
 }
 
+// The options that all three quantizers have.
+inline QuantizeOptions shared_options(Call& call, const QuantizedView& q, Maybe scale, Number scale_value,
+                                      Maybe global_scale, Maybe zero_point, Maybe num_rows) {
+  const TensorLayout scales{q.scale.dtype, q.scale.shape, q.scale.strides};
+  return {.scale = as_scales(call.laid_out("scale", scale, scales), q.scheme),
+          .zero_point = call.laid_out("zero_point", zero_point, scales),
+          .global_scale = call.view("global_scale", global_scale),
+          .scale_value = narrowed(scale_value),
+          .num_rows = call.view("num_rows", num_rows)};
+}
+
+// A quantizer's `out`.
+inline QuantizedView output_view(Call& call, const Scheme& scheme, const Dims& shape, const Tensor& data,
+                                 const Tensor& scale, Maybe zero_point, Maybe global_scale) {
+  const api::PartNames& names = api::kOutputNames;
+  return {scheme,
+          shape,
+          call.output_rows(names.data, data),
+          as_scales(call.view(names.scale, scale), scheme),
+          call.view(names.zero_point, zero_point),
+          call.view(names.global_scale, global_scale)};
+}
+
 // A quantized tensor as its operator arguments. `odd` says that the last byte of a row holds one code.
 #define NC_QUANTIZED_SCHEMA                                                                             \
   "Tensor data, Tensor scale, int scheme, bool odd, Tensor? zero_point, Tensor? global_scale, Tensor? " \

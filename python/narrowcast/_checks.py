@@ -1,12 +1,15 @@
 """Checks that several entry points share."""
 
 import math
+import os
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from narrowcast._layout import FLOAT_DTYPES
+
+PathLike = str | os.PathLike[str]
 
 # In the order of the C++ enumeration.
 Activation = Literal["identity", "relu", "gelu", "gelu_tanh", "silu"]

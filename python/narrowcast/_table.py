@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from narrowcast._checks import PathLike
 from narrowcast._library import native
 
 FORMAT = "narrowcast-tuning"
@@ -21,7 +22,6 @@ _FIELDS = {**_KEY, "first_m": int, "last_m": int, "plan": str}
 
 # A plan of None clears its range when it is merged.
 Entry = dict[str, Any]
-PathLike = str | os.PathLike[str]
 
 # The loaded table and its devices, until a product shows which GPU is in use.
 _unchecked: list[tuple[Path, set[str]]] = []

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowcast import _linear, _table, _timing
 from narrowcast._api import quantize
+from narrowcast._checks import PathLike
 from narrowcast._layout import FLOAT_DTYPES
 from narrowcast._library import native
 from narrowcast._prepack import prepack
@@ -170,7 +171,7 @@ def tune(
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
     device: torch.device | str | int = "cuda",
-    table: _table.PathLike | None = None,
+    table: PathLike | None = None,
     progress: bool = True,
 ) -> list[Tuned]:
     """Times every legal plan for each layer (N, K), merges the winners into the table, and loads it.

@@ -1,10 +1,9 @@
 #include "narrowcast/prepack.hpp"
 
+#include "api/dispatch.hpp"
 #include "api/geometry.hpp"
 #include "api/message.hpp"
 #include "api/operand.hpp"
-#include "cpu_ref/reference.hpp"
-#include "gpu/backend.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "narrowcast/plan/linear.hpp"
 
@@ -47,9 +46,7 @@ Status move(const Context& context, const QuantizedView& plain, const PrepackedV
                                         .plain = api::operand(arguments, plain, unpack ? to : from),
                                         .packed = api::operand(arguments, packed, unpack ? from : to)};
   NC_RETURN_IF_ERROR(arguments.finish());
-  if (context.device.is_gpu()) return gpu::run(context, problem);
-  cpu_ref::run(context, problem);
-  return {};
+  return api::dispatch(context, problem);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // quantize, its fused forms, and the two operations that are halves of it: amax and cast.
 #include <algorithm>
+
 #include "api/arguments.hpp"
 #include "api/dispatch.hpp"
 #include "api/geometry.hpp"
@@ -171,9 +172,8 @@ void take_options(Arguments& arguments, const QuantizedView& q, const QuantizeOp
   }
 }
 
-Status run(const Context& context, Arguments& arguments, const QuantizeProblem& problem) {
-  if (context.device.is_gpu() && plan::measures_tensor(problem))
-    arguments.workspace(context.workspace, plan::kPartialsBytes);
+Status run(const Context& context, Arguments& arguments, const QuantizeProblem& problem, size_t workspace) {
+  if (context.device.is_gpu()) arguments.workspace(context.workspace, workspace);
   NC_RETURN_IF_ERROR(arguments.finish());
   return api::dispatch(context, problem);
 }
@@ -200,13 +200,19 @@ Status quantize_any(const Context& context, const Input& x, const QuantizedView&
   take_scale_part(arguments, "global_scale", options.global_scale, names.global_scale, q.global_scale,
                   layout.global_scale, problem.given.global_scale, problem.out.global_scale);
   take_options(arguments, q, options, problem);
-  return run(context, arguments, problem);
+  return run(context, arguments, problem, quantize_workspace_size(q.data, q.scheme, options));
 }
 
 }  // namespace
 
 size_t quantize_workspace_size(const TensorView& /*x*/, const Scheme& scheme) {
   return scheme.block == Block::tensor() || scheme.two_level() ? plan::kPartialsBytes : 0;
+}
+
+size_t quantize_workspace_size(const TensorView& x, const Scheme& scheme, const QuantizeOptions& options) {
+  const bool given = options.scale.present() || options.scale_value || options.amax.present() ||
+                     (options.global_scale.present() && scheme.block != Block::tensor());
+  return given ? 0 : quantize_workspace_size(x, scheme);
 }
 
 size_t amax_workspace_size(const TensorView& x, Block block) {
@@ -249,7 +255,7 @@ Status amax(const Context& context, const TensorView& x, Block block, const Tens
   Arguments arguments;
   take_input(arguments, x, problem.x);
   problem.out.scale = arguments.array("out", out, api::scale_layout(x.shape, scheme), Access::write);
-  return run(context, arguments, problem);
+  return run(context, arguments, problem, amax_workspace_size(x, block));
 }
 
 Status cast(const Context& context, const TensorView& x, Format format, const TensorView& out,
@@ -265,7 +271,7 @@ Status cast(const Context& context, const TensorView& x, Format format, const Te
   Arguments arguments;
   take_input(arguments, x, problem.x);
   problem.codes = arguments.rows("out", out, api::code_layout(x.shape, format), Access::write);
-  return run(context, arguments, problem);
+  return run(context, arguments, problem, 0);
 }
 
 }  // namespace narrowcast

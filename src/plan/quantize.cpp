@@ -291,11 +291,6 @@ class Planner {
 
 }  // namespace
 
-bool measures_tensor(const QuantizeProblem& problem) {
-  if (problem.amax || problem.is_static()) return false;
-  return problem.blocks.kind == BlockKind::tensor || computes_global_scale(problem);
-}
-
 QuantizePlan make(const QuantizeProblem& problem, std::byte* workspace, const DeviceFacts& facts,
                   const Choices& choices) {
   return Planner(workspace, facts, choices).plan(problem);

@@ -19,6 +19,27 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(scope="session")
+def real_model():
+    """Its name, once it is in the Hub's cache."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    pytest.importorskip("transformers")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name
+
+
+@pytest.fixture
+def large_gpu():
+    if torch.cuda.get_device_properties(0).total_memory < 40e9:
+        pytest.skip("needs 40 GB")
+    yield torch.device("cuda")
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

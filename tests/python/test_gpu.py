@@ -83,9 +83,8 @@ def test_a_column_slice_needs_no_memory_but_the_workspace(preset):
 
 @pytest.mark.parametrize("shape", [(262145, 8192), (1048577, 128), (2**26 + 1, 8)])
 @pytest.mark.parametrize("preset", ["fp8_tensor", "int8_token", "fp8_group128", "fp8_block128", "nvfp4"])
+@pytest.mark.usefixtures("large_gpu")
 def test_every_row_of_a_huge_tensor(preset, shape):
-    if torch.cuda.get_device_properties(0).total_memory < 24e9:
-        pytest.skip("needs 24 GB")
     # One band of rows over and over, and a last row that holds the tensor's amax.
     rows, columns = shape
     band = randn(129, columns)

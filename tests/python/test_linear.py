@@ -234,9 +234,8 @@ def test_no_synchronisation_and_no_workspace_that_grows(pair):
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(2**19 + 1, 4112, 128), (2**19 + 1, 16, 4112), (3, 2**19 + 1, 4112)]
 )
+@pytest.mark.usefixtures("large_gpu")
 def test_tensors_past_two_to_the_31(m, n, k):
-    if torch.cuda.get_device_properties(0).total_memory < 24e9:
-        pytest.skip("needs 24 GB")
     a, w = (torch.randint(-8, 8, (rows, k), dtype=torch.int8, device="cuda") for rows in (m, n))
     y = nc.linear(a, w)
     assert torch.equal(y[-2:, -9:].cpu(), (values(a[-2:]) @ values(w[-9:]).T).bfloat16())

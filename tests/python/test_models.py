@@ -10,8 +10,6 @@ import narrowcast as nc
 from checkpoints import TOKENS, logits, quantized_layers, relative_error, small_model, transformers
 from helpers import assert_same_quantized
 
-REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @pytest.mark.parametrize(
     ("kind", "dtype", "count"), [("llama", torch.bfloat16, 14), ("gpt2", torch.float32, 8)]
@@ -55,22 +53,13 @@ def test_a_model_compiles_whole(device, weights, activations):
         assert relative_error(actual, logits(model)) < 0.03
 
 
-@pytest.fixture(scope="module")
-def real_folder():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.snapshot_download(REAL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
-    except Exception as error:
-        pytest.skip(f"{REAL} cannot be downloaded: {error}")
-
-
 @pytest.mark.download
 @pytest.mark.parametrize("weights", ["fp8_token", "int8_token"])
-def test_a_real_model_keeps_its_perplexity(real_folder, weights):
+def test_a_real_model_keeps_its_perplexity(real_model, weights):
     text = " ".join(topics["exceptions"].split())
-    tokens = transformers.AutoTokenizer.from_pretrained(real_folder)(text, return_tensors="pt").input_ids
+    tokens = transformers.AutoTokenizer.from_pretrained(real_model)(text, return_tensors="pt").input_ids
     # Most CPUs are far slower in bf16.
-    model = transformers.AutoModelForCausalLM.from_pretrained(real_folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     with torch.no_grad():
         before = model(tokens, labels=tokens).loss
         after = nc.quantize_model(model, weights)(tokens, labels=tokens).loss
@@ -78,8 +67,8 @@ def test_a_real_model_keeps_its_perplexity(real_folder, weights):
 
 
 @pytest.mark.download
-def test_a_real_model_converts_by_name_and_answers(real_folder, tmp_path):
-    nc.convert(REAL, tmp_path / "out", "int8_group128", progress=False)
+def test_a_real_model_converts_by_name_and_answers(real_model, tmp_path):
+    nc.convert(real_model, tmp_path / "out", "int8_group128", progress=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     assert "Paris" in tokenizer.decode(nc.load(tmp_path / "out").generate(**prompt, max_new_tokens=3)[0])

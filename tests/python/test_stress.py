@@ -201,15 +201,6 @@ PAST_TWO_TO_THE_31 = {
 }
 
 
-@pytest.fixture
-def large_gpu():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 40e9:
-        pytest.skip("needs 40 GB")
-    yield torch.device("cuda")
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PAST_TWO_TO_THE_31)
 def test_past_two_to_the_31(large_gpu, name):

@@ -164,9 +164,8 @@ def test_no_copy_of_the_weight_and_the_same_bytes_each_time(m):
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(2**19 + 1, 4112, 128), (2**19 + 1, 16, 4112), (3, 2**19 + 1, 4112)]
 )
+@pytest.mark.usefixtures("large_gpu")
 def test_tensors_past_two_to_the_31(m, n, k):
-    if torch.cuda.get_device_properties(0).total_memory < 24e9:
-        pytest.skip("needs 24 GB")
     x = torch.randint(-8, 8, (m, k), dtype=torch.bfloat16, device="cuda")
     codes = torch.randint(-8, 8, (n, k), dtype=torch.int8, device="cuda")
     p = nc.prepack(nc.Quantized(codes, 1.0, "int8_tensor"))

@@ -52,9 +52,6 @@ class QuantizePlan {
 inline constexpr size_t kPartialsBytes =
     sizeof(uint32_t) * (2 * kernels::kMaxPartials + kernels::kPartialsPerLoad);
 
-// Whether the plan may need kPartialsBytes of workspace.
-bool measures_tensor(const formats::QuantizeProblem& problem);
-
 QuantizePlan make(const formats::QuantizeProblem& problem, std::byte* workspace, const DeviceFacts& facts,
                   const Choices& choices);
 Launch<kernels::DequantizeArgs> make(const formats::DequantizeProblem& problem, const DeviceFacts& facts,

@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from narrowcast._checks import PathLike
 from narrowcast._scheme import Scheme
 
-PathLike = str | os.PathLike[str]
 FileFormat = Literal["fp8", "compressed-tensors"]
 
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from narrowcast._api import dequantize
-from narrowcast._checkpoint import Conversion, ConvertedLayer, PathLike
+from narrowcast._checkpoint import Conversion, ConvertedLayer
 from narrowcast._checkpoint.destination import drafting
 from narrowcast._checkpoint.layer import check_no_nan
 from narrowcast._checkpoint.skeleton import Skeleton, owner
 from narrowcast._checkpoint.source import COMPANIONS, Source
 from narrowcast._checkpoint.writers import Writer
+from narrowcast._checks import PathLike
 from narrowcast._layout import ceil_div
 from narrowcast._model import finite_amax, layers_to_quantize, linear_layers
 from narrowcast._module import is_conv1d

@@ -6,12 +6,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from narrowcast._checkpoint import PathLike
 from narrowcast._checkpoint.layer import StoredLayer, check_no_nan
 from narrowcast._checkpoint.readers import reader_for
 from narrowcast._checkpoint.skeleton import Skeleton, owner
 from narrowcast._checkpoint.source import Source, read_json
-from narrowcast._checks import check_float_dtype
+from narrowcast._checks import PathLike, check_float_dtype
 from narrowcast._model import linear_layers
 
 

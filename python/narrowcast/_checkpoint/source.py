@@ -10,7 +10,7 @@ import huggingface_hub
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from narrowcast._checkpoint import PathLike
+from narrowcast._checks import PathLike
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
