@@ -1,7 +1,8 @@
-"""Runs the benchmarks on this GPU, and rewrites the tables and plots of docs/performance.md."""
+"""Runs the benchmarks on this GPU, and rewrites the tables and plots of the manual."""
 
 import argparse
 import csv
+import json
 import re
 import statistics
 import subprocess
@@ -96,7 +97,12 @@ def quantizer_tables(runs: dict[str, results.Results]) -> dict[str, str]:
         "best peer",
         "worst shape, over the best peer",
     ]
+    headline = {
+        name: [row[column] for row in means.values()]
+        for name, column in (("**narrowcast**", 0), ("vLLM", 3), ("SGLang", 4))
+    }
     return {
+        "headline": table(["", *means], headline),
         "means": table(heading, means),
         "times": table(["M, at K = 4096", *map(str, ms)], times),
         "awkward": table(["Input", *(FAMILIES[op] for op in by_row)], awkward),
@@ -133,6 +139,16 @@ def product_tables(run: results.Results) -> dict[str, str]:
     return {"products": table(heading, products), "weights": table(heading[:7], weights)}
 
 
+def model_table(path: Path) -> str:
+    rows: dict[str, list[float | None]] = {}
+    for title, row in json.loads(path.read_bytes())["models"].items():
+        rows[title] = []
+        for step in ("decode", "prefill"):
+            rows[title] += [row[f"{step}_us"] / 1000, row[f"{step}_bf16_us"] / row[f"{step}_us"]]
+        rows[title].append(row["memory"])
+    return table(["", "decode, ms", "speed-up", "prefill, ms", "speed-up", "memory"], rows)
+
+
 def plot(family: str, runs: dict[str, results.Results], path: Path) -> None:
     dependent = runs["dependent"]
     series = {
@@ -166,6 +182,7 @@ def measure(binary: Path, folder: Path) -> None:
         [sys.executable, "-m", "narrowcast", "bench", "linear", f"--json={folder / 'products.json'}"],
         check=True,
     )
+    subprocess.run([sys.executable, HERE / "model.py", f"--json={folder / 'models.json'}"], check=True)
 
 
 def main() -> None:
@@ -187,19 +204,19 @@ def main() -> None:
         "card": f"Measured on one {runs['dependent'].device}.",
         **quantizer_tables(runs),
         **product_tables(runs["products"]),
+        "models": model_table(arguments.results / "models.json"),
     }
 
-    page = arguments.docs / "performance.md"
-    text = page.read_text(encoding="utf-8")
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(
-        marked.sub(lambda match: f"{match[1]}{parts[match[2]]}\n{match[3]}", text), encoding="utf-8"
-    )
+    pages = arguments.docs / "performance.md", arguments.docs.parent / "README.md"
+    for page in filter(Path.exists, pages):
+        text = marked.sub(lambda match: f"{match[1]}{parts[match[2]]}\n{match[3]}", page.read_text("utf-8"))
+        page.write_text(text, encoding="utf-8")
     (arguments.docs / "plots").mkdir(exist_ok=True)
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "narrowcast"})
     for family in FAMILIES:
         plot(family, runs, arguments.docs / "plots" / f"{family}.svg")
-    print(f"Wrote {page} and its plots")
+    print(f"Wrote the tables and plots in {arguments.docs}")
 
 
 if __name__ == "__main__":
