@@ -1,7 +1,8 @@
 """Swaps a model's linear layers for quantized ones."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -36,8 +37,8 @@ def quantize_model(
         aliases.setdefault(id(model.get_submodule(name)), []).append(name)
     if not aliases:
         raise ValueError(
-            "the model holds no nn.Linear or Conv1D that is not skipped; "
-            "for a lone layer use Linear.from_float"
+            "the model holds no nn.Linear or Conv1D that is not skipped and has the usual forward; "
+            "for a lone layer or a subclass use Linear.from_float"
         )
     # All of them first, so that a refusal leaves the model as it was.
     for name, *_ in aliases.values():
@@ -55,16 +56,30 @@ def linear_layers(model: nn.Module) -> Iterator[str]:
             yield name
 
 
-def layers_to_quantize(model: nn.Module, skip: str | Iterable[str]) -> Iterator[str]:
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    for name in linear_layers(model):
+def layers_to_quantize(
+    model: nn.Module, skip: str | Iterable[str], other_names: Mapping[str, str] | None = None
+) -> Iterator[str]:
+    """A pattern may also match a layer's other name."""
+    names = {name: (name, (other_names or {}).get(name, name)) for name in linear_layers(model)}
+    skipped: set[str] = set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        matched = [
+            name
+            for name, both in names.items()
+            if any(fnmatch.fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in both)
+        ]
+        # The default, which many models lack.
+        if not matched and pattern != "lm_head":
+            warnings.warn(f"skip holds {pattern!r}, which matches no linear layer", stacklevel=3)
+        skipped.update(matched)
+    for name in names:
         layer = model.get_submodule(name)
         parent = model.get_submodule(name.rpartition(".")[0])
         # Attention reads its projection's weight itself, and a subclass may compute anything.
         plain = is_conv1d(layer) or type(layer).forward is nn.Linear.forward
-        if not plain or isinstance(parent, nn.MultiheadAttention) or _routes(model, name):
-            continue
-        if not any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns):
+        if plain and not (
+            name in skipped or isinstance(parent, nn.MultiheadAttention) or _routes(model, name)
+        ):
             yield name
 
 

@@ -200,13 +200,13 @@ class Linear(nn.Module):
 
     def _load(self, parts: dict[str, Tensor], given: dict[str, Tensor], *, assign: bool) -> None:
         for name, new in given.items():
-            parts[name] = new if assign else parts[name].copy_(new)
+            parts[name] = new if assign else _overwrite(parts[name], new)
         weight = assembled([parts.get(name) for name in _PARTS], self.scheme, self.dtype, self._odd)
         if assign:
             self._hold(weight)
         elif self._outline is not None:
             # In place, since a captured graph holds the address.
-            self.weight_codes.copy_(prepack(weight)._arguments()[0])
+            _overwrite(self.weight_codes, prepack(weight)._arguments()[0])
 
     def __getstate__(self) -> dict[str, Any]:
         buffers = self._buffers | dict.fromkeys((*_PARTS, "_outline"))
@@ -251,6 +251,12 @@ def _check_vector(name: str, tensor: Tensor, size: int, device: torch.device) ->
             f"{name} has shape {list(tensor.shape)} on {tensor.device}; "
             f"it must have shape [{size}] on {device}"
         )
+
+
+def _overwrite(part: Tensor, new: Tensor) -> Tensor:
+    """Also where the layer was made under inference_mode."""
+    with torch.inference_mode():
+        return part.copy_(new)
 
 
 def _own(part: Tensor) -> Tensor:

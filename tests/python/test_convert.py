@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -63,13 +64,14 @@ def test_loads_as_the_model_quantized_in_memory(device, tmp_path, kind, options,
     model.save_pretrained(tmp_path / "float", max_shard_size="200KB")
     nc.convert(tmp_path / "float", tmp_path / "out", weights, progress=False)
     loaded = nc.load(tmp_path / "out", device=device)
-    nc.quantize_model(model.to(device), weights, activations, skip=("lm_head", "embed_out"))
+    nc.quantize_model(model.to(device), weights, activations)
     assert torch.equal(logits(loaded), logits(model))
     tied = loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight
     assert (tied, loaded.generation_config.max_new_tokens) == (model.config.tie_word_embeddings, 7)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
+@pytest.mark.filterwarnings("ignore:transformers may refuse")
 def test_experts_are_quantized_and_routers_are_not(device, tmp_path, kind):
     experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 4}
     model = small_model(
@@ -159,10 +161,71 @@ def test_nothing_is_overwritten_unasked(source, capsys):
     (source.parent / "notes").mkdir()
     (source.parent / "notes" / "mine.txt").touch()
     assert_refused(source, capsys, "is not a checkpoint", "--overwrite", to="notes")
+    (source.parent / "notes" / "config.json").write_text("{}")
+    assert_refused(source, capsys, "is not a checkpoint", "--overwrite", to="notes")
+    (out / "step-100").mkdir()
+    assert_refused(source, capsys, "is not a checkpoint alone", "--overwrite")
+    (out / "step-100").rmdir()
     assert contents(out) == first
     assert command(source, "--overwrite", scheme="nvfp4") == 0
     assert set(contents(out)) == {"config.json", "generation_config.json", "model.safetensors"}
     assert {path.name for path in source.parent.iterdir()} == {"source", "out", "notes"}
+
+
+def test_the_current_folder_is_not_replaced(source, capsys, monkeypatch):
+    (source.parent / "out").mkdir()
+    monkeypatch.chdir(source.parent / "out")
+    assert_refused(source, capsys, "is the current folder")
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "message"),
+    [
+        ("llama", {"hidden_size": 192}, "14 weights end in a partial block"),
+        ("mixtral", {}, "may refuse or misread quantized experts"),
+        ("granitemoe", {}, "stored as one tensor are left"),
+    ],
+)
+def test_caveats_are_warned_of(tmp_path, capsys, kind, sizes, message):
+    small_model(kind, **sizes).save_pretrained(tmp_path / "float")
+    assert command(tmp_path / "float", scheme="fp8_block128") == 0
+    assert message in capsys.readouterr().err
+
+
+def test_skip_takes_the_reports_names_and_a_typo_is_named(tmp_path, capsys):
+    small_model("mixtral").save_pretrained(tmp_path / "float")
+    assert command(tmp_path / "float", "--skip=block_sparse_moe", "--skip=o_prj") == 0
+    out, err = capsys.readouterr()
+    assert ("experts" in out, "o_proj" in out, err.count("matches no")) == (False, True, 1)
+    assert "'o_prj'" in err
+
+
+def test_a_routers_bias_stays_in_float32(tmp_path):
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 64}
+    model = small_model("glm4_moe", **sizes)
+    bias = model.model.layers[1].mlp.gate.e_score_correction_bias = 5 + torch.arange(4) / 1000
+    model.save_pretrained(tmp_path / "float")
+    assert command(tmp_path / "float") == 0
+    loaded = nc.load(tmp_path / "out")
+    assert torch.equal(loaded.model.layers[1].mlp.gate.e_score_correction_bias, bias)
+    assert logits(loaded).isfinite().all()
+
+
+def test_loading_names_what_is_wrong_with_a_result(source):
+    assert command(source) == 0
+    out = source.parent / "out"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        nc.load(out).save_pretrained(source.parent / "saved")
+    with pytest.raises(ValueError, match="holds a state dict of narrowcast's layers"):
+        nc.load(source.parent / "saved")
+    edit_json(out / "config.json", num_hidden_layers=1)
+    with pytest.warns(UserWarning, match=r"no place for 9 weights.*layers\.1\."):
+        nc.load(out)
+    edit_json(out / "config.json", num_hidden_layers=2)
+    edit_tensors(out, {f"{LAST}_scale": torch.full((128, 1), torch.inf)})
+    with pytest.raises(ValueError, match="weight_scale holds infinity"):
+        nc.load(out)
 
 
 def truncate(source):

@@ -67,6 +67,14 @@ def test_state_dict_is_plain_and_loads_in_place(device, weights, activations):
     assert_same_bytes(loaded(x), saved(x))
 
 
+def test_a_layer_made_under_inference_mode_loads(device):
+    saved, dense = layer_of("int4_group128", None, device), nn.Linear(384, 200).to(device, torch.bfloat16)
+    with torch.inference_mode():
+        loaded = nc.Linear.from_float(dense, "int4_group128")
+    loaded.load_state_dict(saved.state_dict())
+    assert_same_quantized(loaded.weight, saved.weight)
+
+
 def test_a_meta_layer_can_be_filled(device):
     saved, x = layer_of("int4_group128", None, device), randn(3, 384, device=device)
     assigned, emptied = (layer_of("int4_group128", None, device).to("meta") for _ in range(2))
@@ -192,6 +200,7 @@ def mixed_model():
         ({"skip": ["experts.*", "g?te", "head"]}, {"a", "lm_head"}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:skip holds .head.")
 def test_which_layers_are_replaced(options, expected):
     model = mixed_model()
     assert nc.quantize_model(model, "int8_token", **options) is model

@@ -3,8 +3,9 @@
 import codecs
 import ctypes
 import math
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -62,18 +63,35 @@ class _Converter:
         model = self._model
         keys = skeleton.sources_of(model.state_dict(keep_vars=True))
         head = model.get_output_embeddings()
+        stored_names = {owner(name): owner(key) for name, key in keys.items()}
         # The layer's name in the model, by its weight's stored name.
         self._chosen = {
             keys[f"{name}.weight"]: name
-            for name in layers_to_quantize(model, skip)
+            for name in layers_to_quantize(model, skip, stored_names)
             if model.get_submodule(name) is not head and skeleton.stored_key(f"{name}.weight") is not None
         }
         self._amaxes: dict[str, Tensor] = {}
         self.layers: list[ConvertedLayer] = []
         self.bytes_read = 0
-        if any(is_conv1d(model.get_submodule(name)) for name in self._chosen.values()):
-            warnings.warn(
-                "this model has Conv1D layers, which only narrowcast loads once quantized", stacklevel=4
+
+    def caveats(self) -> Iterator[str]:
+        """What users would otherwise learn only from a wrong or large result."""
+        shapes, chosen = self._source.shapes, self._chosen
+        if any(is_conv1d(self._model.get_submodule(name)) for name in chosen.values()):
+            yield "this model has Conv1D layers, which only narrowcast loads once quantized"
+        if any(".experts." in name for name in chosen.values()) or hasattr(
+            self._model.config, "vision_config"
+        ):
+            yield "transformers may refuse or misread quantized experts and vision towers; nc.load does not"
+        if joined := [
+            key for key, shape in shapes.items() if len(shape) == 3 and re.search("experts|moe", key)
+        ]:
+            yield f"experts that are stored as one tensor are left as they are, such as {joined[0]}"
+        partial = [key for key in chosen if any(size > 128 and size % 128 for size in shapes[key])]
+        if partial and self._writer.format == "fp8":
+            yield (
+                f"{len(partial)} weights end in a partial block, such as {partial[0]}; transformers may "
+                "refuse or misread those, so for it choose fp8_token"
             )
 
     def tensors_for(self, key: str) -> dict[str, Tensor]:
@@ -116,7 +134,8 @@ class _Converter:
                 named.setdefault(layer.scheme, []).extend(names)
         if not named:
             raise ValueError(
-                f"{self._source.folder} has no layer that this scheme fits and that is not skipped"
+                f"{self._source.folder} has no layer to quantize: each is skipped, does not fit this "
+                "scheme's groups, or is not a plain nn.Linear"
             )
         matrices = {owner(key) for key, shape in self._source.shapes.items() if len(shape) == 2}
         left = {*matrices, *linear_layers(self._model)}.difference([""], *named.values())
@@ -152,6 +171,8 @@ def convert(
             f"{source.folder} is already quantized; convert the float checkpoint that it came from"
         )
     converter = _Converter(Skeleton(source), writer, skip, device)
+    for caveat in converter.caveats():
+        warnings.warn(caveat, stacklevel=3)
     sizes = {key: math.prod(shape) for key, shape in source.shapes.items()}
     with (
         drafting(destination, [source.folder, *set(source.files.values())], shard_bytes, overwrite) as draft,

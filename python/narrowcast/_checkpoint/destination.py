@@ -65,10 +65,17 @@ class Draft:
 def _check_free(target: Path, sources: Iterable[Path], overwrite: bool) -> None:
     if any(path.resolve().is_relative_to(target) for path in sources):
         raise ValueError(f"{target} holds the source; choose another destination")
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+    # The result takes its place by a rename.
+    if target == Path.cwd() or target.is_mount():
+        raise ValueError(f"{target} is the current folder or a mount point; choose a new folder inside it")
+    inside = list(target.iterdir()) if target.is_dir() else [target] * target.exists()
+    if not inside:
         return
-    if not (target / "config.json").is_file():
-        raise ValueError(f"{target} exists and is not a checkpoint, so it is never replaced; choose another")
+    names = {path.name for path in inside}
+    if "config.json" not in names or not names & {SINGLE, INDEX} or any(map(Path.is_dir, inside)):
+        raise ValueError(
+            f"{target} exists and is not a checkpoint alone, so it is never replaced; choose another"
+        )
     if not overwrite:
         raise ValueError(f"{target} exists; choose another destination, or ask to overwrite it")
 

@@ -56,6 +56,8 @@ class StoredLayer:
         self._unread.discard(leaf)
         tensor = tensor.reshape(shape).to(self._device)
         check_no_nan(key, tensor)
+        if "scale" in leaf and tensor.dtype in FLOAT_DTYPES and tensor.isinf().any():
+            raise ValueError(f"{key} holds infinity; the checkpoint is damaged")
         return tensor
 
     def grid(self, block: _blocks.Block) -> tuple[int, int]:

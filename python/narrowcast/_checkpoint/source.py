@@ -78,6 +78,11 @@ class Source:
 
     def quantization(self) -> dict[str, Any] | None:
         """The settings, wherever the tool that wrote them put them."""
+        if any(key.endswith(".weight_codes") for key in self.files):
+            raise ValueError(
+                f"{self.folder} holds a state dict of narrowcast's layers, and not their schemes; call "
+                "quantize_model as before and then load_state_dict, or convert the float checkpoint"
+            )
         for holder in (self.config, self.config.get("text_config")):
             if isinstance(holder, dict) and (settings := holder.get("quantization_config")) is not None:
                 if not isinstance(settings, dict):
