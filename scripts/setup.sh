@@ -43,6 +43,9 @@ need_python() {
 need_compiler_cache() {
   need_packages ccache && command -v ccache >/dev/null || return 1
   export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD
+  # Else the package's build names the compiler otherwise, and ccache takes nvcc's -gencode for -g, which
+  # ties an object to its folder.
+  export CXX=${CXX:-c++} CCACHE_NOHASHDIR=1
 }
 
 install_package() {
