@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import narrowcast as nc
 from helpers import assert_same_bytes, assert_same_quantized, poison, randn, values
+from narrowcast._verify.check import ACTIVATIONS, last_place
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CALLS = [
@@ -15,16 +16,6 @@ CALLS = [
     (nc.scheme("int8_token", zero_point=True), {}),
     (nc.scheme("fp8_group128", scale_layout="column_major", amax_limit=2.0), {}),
 ]
-GATES = {
-    "silu": functional.silu,
-    "gelu": lambda x: x * torch.special.ndtr(x),
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-}
-
-
-def last_place(exact, dtype):
-    info = torch.finfo(dtype)
-    return exact.abs().clamp(min=info.tiny).log2().floor().exp2() * info.eps
 
 
 @pytest.mark.parametrize("k", [1, 333, 4096])
@@ -52,14 +43,14 @@ def test_the_norm_is_within_its_bound(device, dtype, offset, k):
     ).all()
 
 
-@pytest.mark.parametrize("activation", GATES)
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_gate_is_within_its_bound(device, dtype, activation):
     x = (torch.randn(64, 8192) * torch.logspace(-3, 1.5, 64)[:, None]).to(device, dtype)
     y = x.new_empty(64, 4096)
     nc.gated_quantize(x, "fp8_group128", activation=activation, y_out=y)
     gate, up = values(x).chunk(2, -1)
-    exact = GATES[activation](gate) * up
+    exact = ACTIVATIONS[activation](gate) * up
     assert ((values(y) - exact).abs() <= last_place(exact, dtype) + 2**-21 * (gate * up).abs()).all()
 
 

@@ -45,8 +45,8 @@ struct Instance {
   Format format = Format::e4m3;
   ScaleFormat scale_format = ScaleFormat::fp32;
   int group = 0;  // the one group size that it takes; 0 for any
-  bool flat =
-      false;  // takes one row, with no `num_rows`, tiled layout or fp32 powers of two, and so is short
+  // Takes one row, with no `num_rows`, tiled layout or fp32 powers of two, and so is short.
+  bool flat = false;
   Input input = Input::aligned;
 
   constexpr bool general() const { return dtype == DType::none; }

@@ -108,21 +108,19 @@ class _Converter:
             self.layers.append(ConvertedLayer(owner(key), (n, k), None, 0.0, before, before))
             return {key: tensor}
         tensor = (tensor.T.contiguous() if transposed else tensor).to(self._device)
-        finite_amax(key, tensor)
-        q, parts = self._writer.encode(tensor, of, self._shared_amax(key, tensor) if of.two_level else None)
+        self._amaxes[key] = finite_amax(key, tensor).cpu()
+        q, parts = self._writer.encode(tensor, of, self._shared_amax(key) if of.two_level else None)
         after = sum(part.nbytes for part in parts.values())
         self.layers.append(ConvertedLayer(owner(key), (n, k), of, _relative_error(tensor, q), before, after))
         return {f"{owner(key)}.{leaf}": part for leaf, part in parts.items()}
 
-    def _shared_amax(self, key: str, weight: Tensor) -> Tensor:
+    def _shared_amax(self, key: str) -> Tensor:
         parent, dot, leaf = owner(key).rpartition(".")
         fused = [f"{parent}{dot}{name}.weight" for name in next((s for s in _FUSED if leaf in s), (leaf,))]
         fused = [each for each in fused if each in self._chosen]
         for each in fused:
             if each not in self._amaxes:
-                self._amaxes[each] = finite_amax(
-                    each, weight if each == key else self._source.tensor(each)
-                ).cpu()
+                self._amaxes[each] = finite_amax(each, self._source.tensor(each)).cpu()
         return torch.stack([self._amaxes[each] for each in fused]).amax(0)
 
     def settings(self) -> dict[str, object]:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._checks import check_values, describe
+from narrowcast._scheme import GROUP_SIZES
 
 hifloat8 = "hifloat8"
 
-_GROUPS = (16, 32, 64, 128, 256)
+_GROUPS = tuple(sorted(GROUP_SIZES))
 _SCALE_FORMATS: dict[torch.dtype, Any] = {
     torch.float32: "fp32",
     torch.float16: "fp16",
