@@ -6,6 +6,7 @@ option(NARROWCAST_SIMULATOR "Also run the tests on simulated GPUs; needs Boost.C
 option(NARROWCAST_BENCH "Build narrowcast-bench; needs Google Benchmark" OFF)
 option(NARROWCAST_PYTHON "Build the Python module; needs torch's headers and pybind11" OFF)
 option(NARROWCAST_SANITIZE "Build host code with ASan and UBSan" OFF)
+option(NARROWCAST_SAMPLE "Compile only a sample of the kernels, to check them; the library cannot run" OFF)
 option(NARROWCAST_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -32,18 +33,24 @@ add_library(narrowcast_core OBJECT
   src/cpu_ref/elementwise.cpp
   src/cpu_ref/linear.cpp
   src/cpu_ref/prepack.cpp
-  src/cpu_ref/producers.cpp
+  src/cpu_ref/prologue.cpp
   src/cpu_ref/quantize.cpp
   src/cpu_ref/scales.cpp
   src/gpu/backend.cpp
+  src/matmul/families.cpp
+  src/matmul/planner.cpp
+  src/matmul/run.cpp
   src/plan/elementwise.cpp
-  src/plan/hopper.cpp
-  src/plan/linear.cpp
-  src/plan/linear_cost.cpp
   src/plan/quantize.cpp
   src/plan/quantize_args.cpp
   src/plan/select.cpp)
 narrowcast_configure(narrowcast_core)
+
+# Each family's file adds its planner to the core, and defines narrowcast_add_<family>_kernels.
+set(NC_MATMUL_FAMILIES sm90 general)
+foreach(family IN LISTS NC_MATMUL_FAMILIES)
+  include(src/matmul/${family}/family.cmake)
+endforeach()
 
 add_library(narrowcast STATIC $<TARGET_OBJECTS:narrowcast_core>)
 add_library(narrowcast::narrowcast ALIAS narrowcast)
@@ -55,17 +62,9 @@ if(NC_BACKEND STREQUAL "none")
   target_sources(narrowcast PRIVATE src/gpu/no_runtime.cpp)
 else()
   target_sources(narrowcast PRIVATE src/${NC_BACKEND}/runtime.cpp)
-  narrowcast_add_kernels(narrowcast ${NC_KERNEL_LANGUAGE})
   narrowcast_use_runtime(narrowcast)
 endif()
-if(NC_ARCHITECTURES MATCHES "sm_90a")
-  add_library(narrowcast_hopper OBJECT)
-  narrowcast_configure(narrowcast_hopper -gencode=arch=compute_90a,code=sm_90a)
-  narrowcast_add_shares(narrowcast_hopper CUDA src/cuda/instantiate_hopper.cpp)
-  target_sources(narrowcast PRIVATE src/cuda/hopper.cpp $<TARGET_OBJECTS:narrowcast_hopper>)
-else()
-  target_sources(narrowcast PRIVATE src/gpu/no_hopper.cpp)
-endif()
+narrowcast_add_kernels(narrowcast "${NC_KERNEL_LANGUAGE}")
 
 if(NARROWCAST_TESTS OR NARROWCAST_BENCH)
   add_subdirectory(support)

@@ -1,14 +1,20 @@
 find_package(benchmark REQUIRED)
 
-add_executable(narrowcast-bench command_line.cpp floor.cpp main.cpp product_workload.cpp report.cpp timing.cpp
-  workload.cpp)
+add_library(narrowcast_bench_options OBJECT command_line.cpp)
+narrowcast_configure(narrowcast_bench_options)
+
+add_executable(narrowcast-bench floor.cpp main.cpp product_workload.cpp report.cpp timing.cpp workload.cpp)
 narrowcast_configure(narrowcast-bench)
-target_link_libraries(narrowcast-bench PRIVATE narrowcast_platform benchmark::benchmark)
+target_link_libraries(narrowcast-bench PRIVATE narrowcast_bench_options narrowcast_platform benchmark::benchmark)
 if(NOT NC_BACKEND STREQUAL "none")
   narrowcast_add_device_source(narrowcast-bench ${NC_KERNEL_LANGUAGE} floor_kernel.cpp)
   target_compile_definitions(narrowcast-bench PRIVATE NC_BENCH_GPU)
 endif()
 install(TARGETS narrowcast-bench)
+
+add_executable(narrowcast-fit-sm90 sm90/fit_costs.cpp)
+narrowcast_configure(narrowcast-fit-sm90)
+target_link_libraries(narrowcast-fit-sm90 PRIVATE narrowcast_bench_options narrowcast_platform)
 
 if(NARROWCAST_TESTS)
   add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x1000)

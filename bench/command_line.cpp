@@ -29,7 +29,7 @@ Matrix products are checked too, and timed on their own:
                      linear_fp8_group128; gated_fp8_tensor; weights_PRESET, with 16-bit activations; products
   --shapes=MxNxK,... default: four layers at six sizes of M; on the CPU, one small shape
   --layout=LAYOUT    of the activations' scales
-  --activation=NAME  adds a bias, and identity, relu, gelu, gelu_tanh or silu
+  --activation=NAME  adds a bias, and identity, relu, relu2, gelu, gelu_tanh or silu; or swiglu for a gate
   --accum=MODE       accurate (default) or fast
   --plans=A,B,...    names, as in narrow:32x64:2; a count of the cost model's best; or all
 )";
@@ -81,25 +81,12 @@ std::vector<Operation> all_operations() {
   all.push_back({"nvfp4_dynamic", presets::nvfp4});
   for (const Operation& plain : std::vector(all)) {
     if (plain.kind == Kind::quantize && (plain.scheme.block.rows != 1 || plain.scheme.two_level())) continue;
-    all.push_back({"rms_norm_" + plain.name, plain.scheme, plain.kind, formats::Producer::norm});
-    all.push_back({"silu_" + plain.name, plain.scheme, plain.kind, formats::Producer::gate});
+    all.push_back({"rms_norm_" + plain.name, plain.scheme, plain.kind, problem::Prologue::norm});
+    all.push_back({"silu_" + plain.name, plain.scheme, plain.kind, problem::Prologue::gate});
   }
   for (const auto& [preset, scheme] : presets::all())
     all.push_back({"dequantize_" + std::string(preset), scheme, Kind::dequantize});
   return all;
-}
-
-std::vector<Product> all_products() {
-  using namespace presets;
-  std::vector<Product> products{{"linear_fp8_tensor", fp8_tensor, fp8_tensor},
-                                {"linear_fp8_token", fp8_token, fp8_token},
-                                {"linear_int8_token", int8_token, int8_token},
-                                {"linear_fp8_block128", fp8_group128, fp8_block128},
-                                {"linear_fp8_group128", fp8_group128, fp8_group128},
-                                {"gated_fp8_tensor", fp8_tensor, fp8_tensor, true}};
-  for (const auto& [preset, scheme] : all())
-    products.push_back({"weights_" + std::string(preset), {}, scheme});
-  return products;
 }
 
 void parse_operations(const std::string& text, Options& options) {
@@ -187,7 +174,8 @@ Options parse(std::span<char*> arguments) {
     } else if (flag == "--plans") {
       parse_plans(value, options);
     } else if (flag == "--activation") {
-      activation = named(value, Activation::identity, Activation::silu, "an activation");
+      activation =
+          named(value, Activation::identity, static_cast<Activation>(kActivationCount - 1), "an activation");
     } else if (flag == "--accum") {
       fast_accum = is_second(value, "accurate", "fast");
     } else if (flag == "--force") {
@@ -230,6 +218,19 @@ std::vector<ProductShape> standard_product_shapes() {
 }
 
 // AITER's benchmark shapes, then tokenspeed's.
+std::vector<Product> all_products() {
+  using namespace presets;
+  std::vector<Product> products{{"linear_fp8_tensor", fp8_tensor, fp8_tensor},
+                                {"linear_fp8_token", fp8_token, fp8_token},
+                                {"linear_int8_token", int8_token, int8_token},
+                                {"linear_fp8_block128", fp8_group128, fp8_block128},
+                                {"linear_fp8_group128", fp8_group128, fp8_group128},
+                                {"gated_fp8_tensor", fp8_tensor, fp8_tensor, true}};
+  for (const auto& [preset, scheme] : all())
+    products.push_back({"weights_" + std::string(preset), {}, scheme});
+  return products;
+}
+
 std::vector<Shape> standard_shapes() {
   std::vector<Shape> shapes;
   for (const int columns : {4096, 8192}) {

@@ -8,6 +8,7 @@
 
 #include "narrowcast/narrowcast.hpp"
 #include "narrowcast/plan/plan.hpp"
+#include "support/made_up.hpp"
 
 namespace narrowcast::bench {
 
@@ -17,13 +18,19 @@ struct Operation {
   std::string name;
   Scheme scheme;
   Kind kind = Kind::quantize;
-  formats::Producer producer = formats::Producer::none;  // a shape is then that of the input
+  problem::Prologue prologue = problem::Prologue::none;  // a shape is then that of the input
   int64_t gap = 0;                                       // values between two rows
 };
 
 struct Shape {
   int64_t rows = 0;
   int64_t columns = 0;
+};
+
+struct ProductShape {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
 };
 
 struct Product {
@@ -36,12 +43,19 @@ struct Product {
   bool fast_accum = false;
 
   DType out_dtype() const { return gated ? DType::e4m3 : dtype; }
-};
 
-struct ProductShape {
-  int64_t m = 0;
-  int64_t n = 0;
-  int64_t k = 0;
+  support::MadeUpProduct made_up(ProductShape shape, bool prepacked) const {
+    return {.a = a,
+            .w = w,
+            .m = shape.m,
+            .n = shape.n,
+            .k = shape.k,
+            .values = dtype,
+            .out_dtype = out_dtype(),
+            .prepacked = prepacked,
+            .gated = gated,
+            .fast_accum = fast_accum};
+  }
 };
 
 struct Variant {
@@ -67,6 +81,7 @@ extern const char* const kUsage;
 // Takes what Google Benchmark has left. Throws std::invalid_argument.
 Options parse(std::span<char*> arguments);
 
+std::vector<Product> all_products();
 std::vector<Shape> standard_shapes();
 std::vector<ProductShape> standard_product_shapes();
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "matmul/run.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scalar.hpp"
 
@@ -119,20 +120,9 @@ void ProductWorkload::run(const std::optional<LinearPlan>& plan, const plan::Cho
 }
 
 std::vector<LinearPlan> ProductWorkload::plans(Device device, const Product& product, ProductShape shape) {
-  // A survey reads no memory, so these addresses need only be aligned and far apart.
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const auto address = [](uintptr_t index) { return reinterpret_cast<void*>(index << 44); };
-  const auto factor = [&](const std::optional<Scheme>& scheme, int64_t rows) -> Factor {
-    if (!scheme) return TensorView::contiguous(address(1), product.dtype, {rows, shape.k});
-    return quantized_layout({rows, shape.k}, *scheme).view({address(1), address(2), address(3), address(4)});
-  };
-  PrepackedView packed{product.w, {shape.n, shape.k}};
-  packed.memory = {static_cast<std::byte*>(address(1)), prepacked_size(packed)};
-  const Factor w = prepacks(device, product) ? packed : factor(product.w, shape.n);
+  const problem::Linear problem = product.made_up(shape, prepacks(device, product)).problem();
   LinearSurvey survey;
-  require(survey_linear({.device = device}, factor(product.a, shape.m), w, product.gated ? &w : nullptr,
-                        TensorView::contiguous(address(5), product.out_dtype(), {shape.m, shape.n}),
-                        {.fast_accum = product.fast_accum}, survey));
+  if (device.is_gpu()) require(matmul::survey({.device = device}, problem, survey));
   return survey.plans;
 }
 

@@ -17,7 +17,7 @@ using support::Buffer;
 using support::Bytes;
 using support::require;
 using Kind = Operation::Kind;
-using formats::Producer;
+using problem::Prologue;
 
 constexpr size_t kChainBytes = size_t{4} << 30;
 constexpr size_t kMaxCalls = 128;
@@ -36,7 +36,7 @@ QuantizeOptions options_for(Kind kind, const void* given) {
 
 QuantizedLayout checked_layout(Shape shape, const Operation& operation) {
   const Scheme& scheme = operation.scheme;
-  if (operation.producer == Producer::gate) {
+  if (operation.prologue == Prologue::gate) {
     if (shape.columns % 2 != 0) throw std::runtime_error("a gate needs an even number of columns");
     shape.columns /= 2;
   }
@@ -54,7 +54,7 @@ Workload::Workload(Device device, Operation operation, Shape shape, DType dtype)
       value_bytes_(shape.rows * shape.columns * size_of(dtype)),
       copies_(Rotation::copies_for(value_bytes_)),
       values_(device, value_bytes_ + shape.rows * operation_.gap * size_of(dtype), copies_),
-      codes_(device, layout_.data.bytes() * (operation_.producer == Producer::gate ? 2 : 1),
+      codes_(device, layout_.data.bytes() * (operation_.prologue == Prologue::gate ? 2 : 1),
              copies_),  // for the floor
       scales_(device, layout_.scale.bytes(), copies_),
       global_scale_(device, sizeof(float)),
@@ -63,7 +63,7 @@ Workload::Workload(Device device, Operation operation, Shape shape, DType dtype)
   const float given = given_value(operation_.kind, operation_.scheme);
   given_ = Buffer(device, {reinterpret_cast<const uint8_t*>(&given), sizeof(given)});
   fill_values();
-  if (operation_.producer != Producer::none) {
+  if (operation_.prologue != Prologue::none) {
     weight_ = Buffer(device, shape.columns * size_of(dtype));
     fill_with_normal_values(weight_, dtype, 77);
     y_ = Buffer(device, value_bytes_);
@@ -87,7 +87,7 @@ Context Workload::context(const plan::Choices& choices) const {
 }
 
 TensorView Workload::values(size_t copy) const {
-  const int64_t columns = layout_.shape[1] * (operation_.producer == Producer::gate ? 2 : 1);
+  const int64_t columns = layout_.shape[1] * (operation_.prologue == Prologue::gate ? 2 : 1);
   return {values_.at(copy), dtype_, {layout_.shape[0], columns}, {columns + operation_.gap, 1}};
 }
 
@@ -100,9 +100,9 @@ void Workload::run(const plan::Choices& choices, size_t copy, const TensorView& 
   if (operation_.kind == Kind::dequantize)
     return require(dequantize(context(choices), quantized(copy), values(copy)));
   const QuantizeOptions options = options_for(operation_.kind, given_.data());
-  if (operation_.producer == Producer::gate)
+  if (operation_.prologue == Prologue::gate)
     return require(gated_quantize(context(choices), values(copy), quantized(copy), {.y_out = y}, options));
-  if (operation_.producer == Producer::none)
+  if (operation_.prologue == Prologue::none)
     return require(quantize(context(choices), values(copy), quantized(copy), options));
   const TensorView weight = TensorView::contiguous(weight_.data(), dtype_, {layout_.shape[1]});
   require(rms_norm_quantize(context(choices), values(copy), weight, quantized(copy), {.y_out = y}, options));
@@ -112,7 +112,7 @@ size_t Workload::bytes_moved() const { return value_bytes_ + layout_.data.bytes(
 
 void Workload::check(const plan::Choices& choices) const {
   // The call that is timed asks for no y, and may take another kernel.
-  if (operation_.producer != Producer::none)
+  if (operation_.prologue != Prologue::none)
     run(choices, 0, TensorView::contiguous(y_.data(), dtype_, layout_.shape));
   if (operation_.kind == Kind::dequantize) {
     values_.buffer.poison(0, value_bytes_ + layout_.shape[0] * operation_.gap * size_of(dtype_));
@@ -133,7 +133,7 @@ void Workload::check_rows(int64_t first, int64_t count, const Bytes& scales) con
   const Scheme& scheme = operation_.scheme;
   const QuantizedLayout layout = quantized_layout({count, layout_.shape[1]}, scheme);
   const size_t code_row = layout.data.shape[1];
-  const bool fused = operation_.producer != Producer::none;
+  const bool fused = operation_.prologue != Prologue::none;
   const int64_t pitch = layout.shape[1] + (fused ? 0 : operation_.gap);
   const size_t pitch_bytes = pitch * size_of(dtype_);
   const Bytes device_values = (fused ? y_ : values_.buffer).read(first * pitch_bytes, count * pitch_bytes);

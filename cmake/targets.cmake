@@ -1,6 +1,6 @@
 # How this project's targets are compiled.
 
-set(NC_SHARES 4)
+set(NC_UNITS 4)
 
 # Further arguments take the place of the build's CUDA targets.
 function(narrowcast_configure target)
@@ -11,10 +11,12 @@ function(narrowcast_configure target)
   target_include_directories(${target} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
   target_compile_features(${target} PRIVATE cxx_std_20)
-  target_compile_definitions(${target} PRIVATE NC_SHARES=${NC_SHARES})
+  target_compile_definitions(${target} PRIVATE NC_UNITS=${NC_UNITS})
   # The contract rounds once for each operator, so nothing may be fused or reordered, whatever flags the
   # enclosing project sets. Without traps, the reference's selects vectorise.
   set(host -Wall -Wextra -Wshadow -fno-fast-math -ffp-contract=off -fno-trapping-math -fno-math-errno)
+  # A switch must name every format or activation, even if it has a default.
+  list(APPEND host -Werror=switch-enum)
   if(NARROWCAST_WERROR)
     list(APPEND host -Werror)
     target_compile_options(${target} PRIVATE
@@ -48,17 +50,32 @@ function(narrowcast_add_device_source target language source)
   target_sources(${target} PRIVATE ${unit})
 endfunction()
 
-function(narrowcast_add_shares target language source)
-  math(EXPR last "${NC_SHARES} - 1")
-  foreach(share RANGE ${last})
-    narrowcast_add_device_source(${target} ${language} ${PROJECT_SOURCE_DIR}/${source} NC_SHARE=${share})
+# Compiles `source` once for each NC_UNIT, as src/gpu/units.hpp describes. Further arguments are definitions.
+function(narrowcast_add_units target language source)
+  if(NARROWCAST_SAMPLE)
+    list(APPEND ARGN NC_SAMPLE=1)
+  endif()
+  math(EXPR last "${NC_UNITS} - 1")
+  foreach(unit RANGE ${last})
+    narrowcast_add_device_source(${target} ${language} ${source} ${ARGN} NC_UNIT=${unit})
   endforeach()
 endfunction()
 
+# `language` is empty in a build without a GPU compiler.
 function(narrowcast_add_kernels target language)
-  target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/gpu/shares.cpp)
-  narrowcast_add_shares(${target} ${language} src/gpu/instantiate.cpp)
-  narrowcast_add_device_source(${target} ${language} ${PROJECT_SOURCE_DIR}/src/gpu/instantiate_linear.cpp)
+  set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
+  if(language)
+    set(fnuz 0)
+    if(language STREQUAL "CXX" OR NC_ARCHITECTURES MATCHES "gfx942")
+      set(fnuz 1)
+    endif()
+    target_sources(${target} PRIVATE ${gpu}/kernels.cpp)
+    narrowcast_add_units(${target} ${language} ${gpu}/instantiate_quantize.cpp NC_FNUZ=${fnuz})
+    narrowcast_add_device_source(${target} ${language} ${gpu}/instantiate_prepack.cpp)
+  endif()
+  foreach(family IN LISTS NC_MATMUL_FAMILIES)
+    cmake_language(CALL narrowcast_add_${family}_kernels ${target} "${language}")
+  endforeach()
 endfunction()
 
 # Lets a target's host code call the CUDA or HIP runtime.

@@ -10,11 +10,13 @@ add_library(narrowcast_suite OBJECT
   cpp/linear_match_test.cpp
   cpp/linear_values_test.cpp
   cpp/linear_weights_test.cpp
+  cpp/matmul_plan_test.cpp
   cpp/memory_test.cpp
   cpp/plan_test.cpp
   cpp/products.cpp
   cpp/random_cases.cpp
   cpp/reference_match_test.cpp
+  cpp/sm90_plan_test.cpp
   cpp/values_test.cpp)
 narrowcast_configure(narrowcast_suite)
 # More optimisation would cost more time compiling than it saves running. The same goes for simulated kernels.
@@ -33,8 +35,8 @@ add_test(NAME suite COMMAND narrowcast-tests --gtest_brief=1)
 if(NARROWCAST_SIMULATOR)
   find_package(Boost REQUIRED CONFIG COMPONENTS context)
   add_executable(narrowcast-simulator-tests
-    simulator/instructions.cpp simulator/machine.cpp simulator/matrix.cpp simulator/runtime.cpp
-    simulator/self_test.cpp ${PROJECT_SOURCE_DIR}/src/gpu/no_hopper.cpp)
+    simulator/decoder_test.cpp simulator/instructions.cpp simulator/machine.cpp simulator/matrix.cpp
+    simulator/runtime.cpp simulator/self_test.cpp)
   narrowcast_configure(narrowcast-simulator-tests)
   narrowcast_add_kernels(narrowcast-simulator-tests CXX)
   target_compile_definitions(narrowcast-simulator-tests PRIVATE NC_DEVICE_BACKEND_HEADER="tests/simulator/backend.hpp")

@@ -46,6 +46,8 @@ struct LinearOptions {
   float out_offset_value = 0;
 
   std::optional<LinearPlan> plan{};  // in place of the tuning table's or the cost model's
+
+  SwiGlu swiglu{};  // for gated_linear with Activation::swiglu
 };
 
 // The output's shape. It is [0] if the two do not fit together; the product then says why.
@@ -62,6 +64,11 @@ Status linear(const Context& context, const Factor& a, const Factor& w, const Te
 // out = activation(a · w_gateᵀ + bias) × (a · w_upᵀ + bias_up). The weights have one shape and scheme.
 Status gated_linear(const Context& context, const Factor& a, const Factor& w_gate, const Factor& w_up,
                     const TensorView& out, const LinearOptions& options = {.activation = Activation::silu});
+
+// The families of matmul kernels that this device's plans come from, the fastest first. The environment's
+// NARROWCAST_DISABLE is read once, and lists families to leave out. This, and every product on a GPU, fails
+// if it holds anything else.
+Status matmul_families(const DeviceFacts& facts, std::vector<std::string_view>& names);
 
 struct LinearSurvey {
   TuningKey key{};

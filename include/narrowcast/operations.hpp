@@ -59,6 +59,7 @@ Status rms_norm_quantize(const Context& context, const TensorView& x, const Tens
 struct GateOptions {
   Activation activation = Activation::silu;
   TensorView y_out{};  // of q's shape, and the type of x
+  SwiGlu swiglu{};     // for Activation::swiglu
 };
 
 // y = activation(the first half of each row of x) × its second half.

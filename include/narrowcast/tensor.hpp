@@ -22,8 +22,14 @@ std::string_view name(DType dtype);
     case DType::int32: return 4;
     case DType::fp16:
     case DType::bf16: return 2;
-    default: return 1;
+    case DType::e4m3:
+    case DType::e4m3fnuz:
+    case DType::e5m2:
+    case DType::e8m0:
+    case DType::int8:
+    case DType::uint8: break;
   }
+  return 1;
 }
 
 inline constexpr int kMaxRank = 8;

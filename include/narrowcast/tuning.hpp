@@ -12,9 +12,9 @@ namespace narrowcast {
 
 struct LinearPlan {
   enum class Kernel : uint8_t {
-    portable,  // any GPU and any operands
-    wide,      // Hopper, for many tokens; a cluster of two shares its activations
-    narrow,    // Hopper, with the operands swapped; a cluster splits K
+    portable,  // the general family: any GPU and any operands
+    wide,      // sm90's persistent kernel, for many tokens; a cluster of two shares its activations
+    narrow,    // sm90's split-K kernel, for few tokens; a cluster splits K
   };
 
   Kernel kernel = Kernel::portable;

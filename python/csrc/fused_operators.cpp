@@ -7,6 +7,7 @@
 
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/quantized_arguments.hpp"
+#include "python/csrc/swiglu.hpp"
 
 namespace narrowcast::python {
 namespace {
@@ -34,6 +35,9 @@ struct FusedArguments {
   Number code_max;
   Number min_scale;
   Number amax_limit;
+  double alpha = 1;
+  Number limit{};
+  double up_offset = 0;
 
   Scheme scheme() const { return scheme_of(scheme_code, code_max, min_scale, amax_limit); }
 
@@ -46,9 +50,10 @@ struct FusedArguments {
     const QuantizeOptions options =
         shared_options(call, q, scale, scale_value, global_scale, zero_point, num_rows);
     const TensorView y = y_out ? call.output_rows("y_out", *y_out) : TensorView{};
-    if (!weight)
-      return call.finish(
-          gated_quantize(call.context(), values, q, {static_cast<Activation>(activation), y}, options));
+    if (!weight) {
+      const GateOptions gate{static_cast<Activation>(activation), y, swiglu_of(alpha, limit, up_offset)};
+      return call.finish(gated_quantize(call.context(), values, q, gate, options));
+    }
     const RmsNormOptions norm{static_cast<float>(eps), static_cast<float>(weight_offset),
                               residual ? call.output_rows("residual", *residual) : TensorView{}, y};
     call.finish(
@@ -83,21 +88,26 @@ struct FusedOperators {
   }
 };
 
-using Fused = FusedOperators<const Tensor&, int64_t, Maybe, double, double, int64_t, Maybe, Maybe, Maybe,
-                             Number, Maybe, Maybe, Maybe, Number, Number, Number>;
+template <class... More>
+using FusedWith = FusedOperators<const Tensor&, int64_t, Maybe, double, double, int64_t, Maybe, Maybe, Maybe,
+                                 Number, Maybe, Maybe, Maybe, Number, Number, Number, More...>;
+using Fused = FusedWith<>;
+using SwiGluFused = FusedWith<double, Number, double>;
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("fused", TORCH_BOX(&Fused::allocating));
   library.impl("fused_out", TORCH_BOX(&Fused::mutating));
+  library.impl("swiglu_fused", TORCH_BOX(&SwiGluFused::allocating));
+  library.impl("swiglu_fused_out", TORCH_BOX(&SwiGluFused::mutating));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
   library.def("fused(" NC_FUSED_SCHEMA ") -> (Tensor, Tensor)");
-  library.def(
-      "fused_out(Tensor(a!) out_data, Tensor(b!) out_scale, Tensor(c!)? out_zero_point, Tensor(d!)? "
-      "out_global_scale, " NC_FUSED_SCHEMA ") -> ()");
+  library.def("fused_out(" NC_OUT_SCHEMA NC_FUSED_SCHEMA ") -> ()");
+  library.def("swiglu_fused(" NC_FUSED_SCHEMA NC_SWIGLU_SCHEMA ") -> (Tensor, Tensor)");
+  library.def("swiglu_fused_out(" NC_OUT_SCHEMA NC_FUSED_SCHEMA NC_SWIGLU_SCHEMA ") -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowcast, CPU, library) { register_kernels(library); }

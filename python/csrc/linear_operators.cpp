@@ -9,6 +9,7 @@
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/prepacked.hpp"
 #include "python/csrc/quantized_arguments.hpp"
+#include "python/csrc/swiglu.hpp"
 #include "python/csrc/tuning.hpp"
 
 namespace narrowcast::python {
@@ -18,7 +19,7 @@ namespace {
 constexpr int64_t kRowsToPrepackFor = 129;
 
 // As NC_QUANTIZED_SCHEMA, but a bare tensor has no scale, and an absent factor no data. A prepacked weight
-// has its bytes for data, and its outline for a scale.
+// has its bytes for data, and its shape tensor for a scale.
 #define NC_FACTOR_SCHEMA(name)                                                                      \
   "Tensor? " name ", Tensor? " name "_scale, int " name "_scheme, bool " name "_odd, Tensor? " name \
   "_zero_point, Tensor? " name "_global_scale, Tensor? " name "_offset, "
@@ -67,6 +68,9 @@ struct OptionArguments {
   double scale_up;
   double out_scale_value;
   double out_offset_value;
+  double alpha = 1;
+  Number limit{};
+  double up_offset = 0;
 
   LinearOptions options(Call& call) const {
     return {.bias = call.laid_out("bias", bias, {}),
@@ -79,7 +83,8 @@ struct OptionArguments {
             .out_offset = call.laid_out("out_offset", out_offset, {}),
             .out_scale_value = static_cast<float>(out_scale_value),
             .out_offset_value = static_cast<float>(out_offset_value),
-            .plan = forced_plan};
+            .plan = forced_plan,
+            .swiglu = swiglu_of(alpha, limit, up_offset)};
   }
 };
 
@@ -181,9 +186,11 @@ struct WithFactors {
   };
 };
 
-using Linear =
-    WithFactors<Maybe, Maybe, int64_t, bool, Maybe, Maybe,
-                Maybe>::Operators<int64_t, Maybe, Maybe, Maybe, Maybe, double, double, double, double>;
+template <class... More>
+using LinearWith = WithFactors<Maybe, Maybe, int64_t, bool, Maybe, Maybe, Maybe>::Operators<
+    int64_t, Maybe, Maybe, Maybe, Maybe, double, double, double, double, More...>;
+using Linear = LinearWith<>;
+using SwiGluLinear = LinearWith<double, Number, double>;
 
 // The usual call, in a quarter of the arguments.
 Tensor linear_plain(Maybe a, Maybe a_scale, int64_t a_scheme, Maybe w, Maybe w_scale, int64_t w_scheme,
@@ -204,9 +211,9 @@ Tensor prepack_operator(const Tensor& data, const Tensor& scale, int64_t scheme,
 }
 
 // Returns the codes and the scale, and then any zero point, global scale and offset.
-std::vector<Tensor> unpack_operator(const Tensor& bytes, const Tensor& outline, int64_t scheme) {
+std::vector<Tensor> unpack_operator(const Tensor& bytes, const Tensor& shape_tensor, int64_t scheme) {
   Call call(bytes);
-  const PrepackedView w = prepacked_view(call, bytes, outline, scheme);
+  const PrepackedView w = prepacked_view(call, bytes, shape_tensor, scheme);
   const QuantizedLayout layout = checked_layout(w.shape, w.scheme);
   std::vector<Tensor> parts;
   const QuantizedView out{w.scheme,
@@ -226,6 +233,8 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("linear", TORCH_BOX(&Linear::allocating));
   library.impl("linear_plain", TORCH_BOX(&linear_plain));
   library.impl("linear_out", TORCH_BOX(&Linear::mutating));
+  library.impl("swiglu_linear", TORCH_BOX(&SwiGluLinear::allocating));
+  library.impl("swiglu_linear_out", TORCH_BOX(&SwiGluLinear::mutating));
   library.impl("linear_survey", TORCH_BOX(&Linear::survey));
 }
 
@@ -239,6 +248,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
       "linear_plain(Tensor? a, Tensor? a_scale, int a_scheme, Tensor? w, Tensor? w_scale, int w_scheme, "
       "int epilogue, Tensor? bias) -> Tensor");
   library.def("linear_out(Tensor(a!) out, " NC_PRODUCT_SCHEMA ") -> ()");
+  library.def("swiglu_linear(" NC_PRODUCT_SCHEMA NC_SWIGLU_SCHEMA ") -> Tensor");
+  library.def("swiglu_linear_out(Tensor(a!) out, " NC_PRODUCT_SCHEMA NC_SWIGLU_SCHEMA ") -> ()");
   library.def("linear_survey(Tensor out, " NC_PRODUCT_SCHEMA ") -> str");
 }
 

@@ -4,9 +4,11 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
+#include "narrowcast/formats/element.hpp"
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/errors.hpp"
 #include "python/csrc/scheme_code.hpp"
@@ -14,12 +16,13 @@
 
 namespace py = pybind11;
 using namespace narrowcast;
+using namespace py::literals;
 using python::Number;
 using python::raise_on_error;
 
 namespace {
 
-DeviceFacts facts_of(int index) {
+DeviceFacts device_facts(int index) {
   DeviceFacts facts;
   raise_on_error(gpu_facts(index, facts));
   return facts;
@@ -33,6 +36,20 @@ PYBIND11_MODULE(_native, module) {
   module.attr("backend") = build.backend;
   module.attr("architectures") = build.architectures;
   module.attr("runtime_major") = build.runtime_major;
+
+  // Both are in the order of their enumerations.
+  py::dict format_table;
+  for (int index = 0; index < formats::kFormatCount; ++index) {
+    const auto format = static_cast<Format>(index);
+    format_table[py::cast(name(format))] =
+        py::dict("bits"_a = formats::code_bits(format), "storage"_a = name(formats::storage_dtype(format)),
+                 "has_nan"_a = formats::has_nan(format));
+  }
+  module.attr("formats") = format_table;
+  py::list activations;
+  for (int index = 0; index < kActivationCount; ++index)
+    activations.append(name(static_cast<Activation>(index)));
+  module.attr("activations") = activations;
 
   module.def("validate_scheme", [](int64_t code, Number code_max, Number min_scale, Number amax_limit) {
     raise_on_error(validate(python::scheme_of(code, code_max, min_scale, amax_limit)));
@@ -61,7 +78,8 @@ PYBIND11_MODULE(_native, module) {
   });
 
   module.def("prepack_helps", [](int index, int64_t scheme, bool has_offset) {
-    return prepack_helps(facts_of(index), python::scheme_of(scheme), has_offset ? DType::fp32 : DType::none);
+    return prepack_helps(device_facts(index), python::scheme_of(scheme),
+                         has_offset ? DType::fp32 : DType::none);
   });
 
   module.def("prepacked_size", [](const std::vector<int64_t>& sizes, int64_t scheme, int offset_dtype) {
@@ -74,8 +92,13 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("multiprocessors", &DeviceFacts::multiprocessors)
       .def_readonly("wave_size", &DeviceFacts::wave_size)
       .def_readonly("dependent_launch", &DeviceFacts::dependent_launch)
-      .def_readonly("hopper", &DeviceFacts::hopper)
+      .def_property_readonly("matmul_families",
+                             [](const DeviceFacts& facts) {
+                               std::vector<std::string_view> names;
+                               raise_on_error(matmul_families(facts, names));
+                               return names;
+                             })
       .def_property_readonly("native_fp8", [](const DeviceFacts& facts) { return name(facts.native_fp8); });
   module.def("gpu_count", gpu_count);
-  module.def("gpu_facts", facts_of);
+  module.def("gpu_facts", device_facts);
 }

@@ -192,9 +192,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 
 STABLE_TORCH_LIBRARY(narrowcast, library) {
   library.def("quantize(Tensor x, int scheme, " NC_OPTIONS_SCHEMA ") -> Tensor[]");
-  library.def(
-      "quantize_out(Tensor(a!) out_data, Tensor(b!) out_scale, Tensor(c!)? out_zero_point, "
-      "Tensor(d!)? out_global_scale, Tensor x, int scheme, " NC_OPTIONS_SCHEMA ") -> ()");
+  library.def("quantize_out(" NC_OUT_SCHEMA "Tensor x, int scheme, " NC_OPTIONS_SCHEMA ") -> ()");
   library.def("quantize_plain(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
   library.def("quantize_two_level(Tensor x, int scheme, Tensor? global_scale) -> (Tensor, Tensor, Tensor)");
   library.def("dequantize(int dtype, " NC_QUANTIZED_SCHEMA ") -> Tensor");

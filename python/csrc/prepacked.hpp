@@ -1,4 +1,4 @@
-// A prepacked weight as operators pass it: its bytes, and its outline.
+// A prepacked weight as operators pass it: its bytes, and its shape tensor.
 #pragma once
 
 #include "narrowcast/narrowcast.hpp"
@@ -8,14 +8,14 @@
 
 namespace narrowcast::python {
 
-// An outline is an empty tensor [..., N, K, 0] of the offset's type, or of uint8. It tells the compiler the
-// weight's shape, which an operator's other arguments could only at a cost to every call.
-inline PrepackedView prepacked_view(const Call& call, const Tensor& bytes, const Tensor& outline,
+// A shape tensor is an empty tensor [..., N, K, 0] of the offset's type, or of uint8. It tells the compiler
+// the weight's shape, which an operator's other arguments could only at a cost to every call.
+inline PrepackedView prepacked_view(const Call& call, const Tensor& bytes, const Tensor& shape_tensor,
                                     int64_t scheme) {
   const TensorView memory = call.view("the prepacked weight", bytes);
   if (memory.dtype != DType::uint8 || !bytes.is_contiguous())
     refuse("a prepacked weight must be contiguous bytes");
-  const TensorView empty = call.view("the prepacked weight's outline", outline);
+  const TensorView empty = call.view("the prepacked weight's shape tensor", shape_tensor);
   PrepackedView view{scheme_of(scheme),
                      {},
                      empty.dtype == DType::uint8 ? DType::none : empty.dtype,

@@ -31,7 +31,7 @@ inline QuantizeOptions shared_options(Call& call, const QuantizedView& q, Maybe 
   return {.scale = as_scales(call.laid_out("scale", scale, scales), q.scheme),
           .zero_point = call.laid_out("zero_point", zero_point, scales),
           .global_scale = call.view("global_scale", global_scale),
-          .scale_value = narrowed(scale_value),
+          .scale_value = to_float(scale_value),
           .num_rows = call.view("num_rows", num_rows)};
 }
 
@@ -48,6 +48,9 @@ inline QuantizedView output_view(Call& call, const Scheme& scheme, const Dims& s
 }
 
 // A quantized tensor as its operator arguments. `odd` says that the last byte of a row holds one code.
+#define NC_OUT_SCHEMA \
+  "Tensor(a!) out_data, Tensor(b!) out_scale, Tensor(c!)? out_zero_point, Tensor(d!)? out_global_scale, "
+
 #define NC_QUANTIZED_SCHEMA                                                                             \
   "Tensor data, Tensor scale, int scheme, bool odd, Tensor? zero_point, Tensor? global_scale, Tensor? " \
   "offset"

@@ -10,7 +10,7 @@ namespace narrowcast::python {
 
 using Number = std::optional<double>;
 
-inline std::optional<float> narrowed(Number number) {
+inline std::optional<float> to_float(Number number) {
   return number ? std::optional(static_cast<float>(*number)) : std::nullopt;
 }
 
@@ -22,9 +22,9 @@ inline Scheme scheme_of(int64_t code, Number code_max = {}, Number min_scale = {
           .scale_format = static_cast<ScaleFormat>(nibble(1)),
           .pow2 = static_cast<Pow2>(nibble(2)),
           .scale_layout = static_cast<ScaleLayout>(nibble(3)),
-          .code_max = narrowed(code_max),
-          .min_scale = narrowed(min_scale),
-          .amax_limit = narrowed(amax_limit),
+          .code_max = to_float(code_max),
+          .min_scale = to_float(min_scale),
+          .amax_limit = to_float(amax_limit),
           .rounding = static_cast<Rounding>(nibble(4)),
           .zero_point = nibble(5) != 0};
 }

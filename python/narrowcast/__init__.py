@@ -1,5 +1,6 @@
 """Fast, bit-exact quantization kernels for CUDA, HIP and the CPU."""
 
+from narrowcast._activation import SwiGLU
 from narrowcast._api import amax, cast, dequantize, native_fp8, quantize
 from narrowcast._checkpoint import Conversion, ConvertedLayer, convert, load
 from narrowcast._distributed import quantize_shard
@@ -24,6 +25,7 @@ __all__ = [
     "Prepacked",
     "Quantized",
     "Scheme",
+    "SwiGLU",
     "Tuned",
     "TuningWarning",
     "amax",

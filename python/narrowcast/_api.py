@@ -1,7 +1,7 @@
 """The public operations."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from narrowcast._scheme import PRESETS, Format, Scheme, as_scheme
 
 # Making a Scheme takes longer than a small kernel runs.
 _BY_BLOCK = {preset.block: Scheme("e4m3", preset.block) for preset in PRESETS.values()}
-_BY_FORMAT = {format: Scheme(format, (-1, -1)) for format in get_args(Format)}
+_BY_FORMAT = {format: Scheme(format, (-1, -1)) for format in native.formats}
 
 
 def quantize(

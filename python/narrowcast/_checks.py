@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +10,6 @@ from torch import Tensor
 from narrowcast._layout import FLOAT_DTYPES
 
 PathLike = str | os.PathLike[str]
-
-# In the order of the C++ enumeration.
-Activation = Literal["identity", "relu", "gelu", "gelu_tanh", "silu"]
-_ACTIVATIONS = {None: 0, **{name: index for index, name in enumerate(get_args(Activation))}}
 
 
 def describe(value: Any) -> str:
@@ -81,11 +77,3 @@ def as_number(name: str, value: Any) -> float:
     if not torch.compiler.is_compiling():
         check_fits(name, value, torch.float32)
     return float(value)
-
-
-def activation_code(activation: Any) -> int:
-    if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"activation is {activation!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}"
-        )
-    return _ACTIVATIONS[activation]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from narrowcast import _ops
+from narrowcast._activation import Gate, activation_code, swiglu_numbers
 from narrowcast._api import check_out, for_mutating_call, static_scales
-from narrowcast._checks import Activation, activation_code, as_number, as_tensor, check_values, mark_written
+from narrowcast._checks import as_number, as_tensor, check_values, mark_written
 from narrowcast._layout import PACKED_FORMATS
 from narrowcast._quantized import Quantized, from_parts
 from narrowcast._scheme import Scheme, as_scheme
@@ -39,15 +40,15 @@ def rms_norm_quantize(
     """
     check_values("x", x)
     check_values("weight", weight)
-    producer = weight, as_number("eps", eps), as_number("weight_offset", weight_offset), 0
-    return _run(x, x.shape, scheme, producer, residual, y_out, scale, zero_point, global_scale, num_rows, out)
+    prologue = weight, as_number("eps", eps), as_number("weight_offset", weight_offset), 0
+    return _run(x, x.shape, scheme, prologue, residual, y_out, scale, zero_point, global_scale, num_rows, out)
 
 
 def gated_quantize(
     x: Tensor,
     scheme: str | Scheme,
     *,
-    activation: Activation | None = "silu",
+    activation: Gate | None = "silu",
     y_out: Tensor | None = None,
     scale: Tensor | float | None = None,
     zero_point: Tensor | int | None = None,
@@ -58,15 +59,18 @@ def gated_quantize(
     """Quantizes y = activation(x[..., :K/2]) * x[..., K/2:]. All else is as in `rms_norm_quantize`."""
     check_values("x", x)
     shape = (*x.shape[:-1], x.shape[-1] // 2) if x.dim() > 0 else ()
-    producer = None, 0.0, 0.0, activation_code(activation)
-    return _run(x, shape, scheme, producer, None, y_out, scale, zero_point, global_scale, num_rows, out)
+    prologue = None, 0.0, 0.0, activation_code(activation, gated=True)
+    swiglu = swiglu_numbers(activation)
+    return _run(
+        x, shape, scheme, prologue, None, y_out, scale, zero_point, global_scale, num_rows, out, swiglu
+    )
 
 
 def _run(
     x: Tensor,
     shape: tuple[int, ...],
     scheme: str | Scheme,
-    producer: tuple[Any, ...],
+    prologue: tuple[Any, ...],
     residual: Tensor | None,
     y_out: Tensor | None,
     scale: Any,
@@ -74,6 +78,7 @@ def _run(
     global_scale: Any,
     num_rows: Any,
     out: Quantized | None,
+    swiglu: tuple[float | None, ...] = (),
 ) -> Quantized:
     of = as_scheme(scheme)
     written = []
@@ -86,7 +91,7 @@ def _run(
     arguments = (
         x,
         of._code,
-        *producer,
+        *prologue,
         residual,
         y_out,
         None if scale is None else for_mutating_call(scale),
@@ -97,15 +102,19 @@ def _run(
         of.code_max,
         of.min_scale,
         of.amax_limit,
+        *swiglu,
+    )
+    allocating, mutating = (
+        (_ops.swiglu_fused, _ops.swiglu_fused_out) if swiglu else (_ops.fused, _ops.fused_out)
     )
     # Inductor cannot take e8m0 scales from a call that writes to its arguments.
     if out is None and not (of.zero_point or of._two_level or of.scale_format == "e8m0"):
-        out = from_parts(_ops.fused(*arguments), of, x.dtype, odd)
+        out = from_parts(allocating(*arguments), of, x.dtype, odd)
     else:
         if out is None:
             out = from_parts(_ops.empty_parts(shape, of, x.device), of, x.dtype, odd)
         check_out(out, of, shape, odd)
-        _ops.fused_out(out.data, for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
+        mutating(out.data, for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
         written += [out.data, out.scale]
         out.dtype = x.dtype
     if written:

@@ -2,41 +2,36 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, cast, get_args
 
 import torch
 
-from narrowcast._scheme import Scheme
+from narrowcast._library import native
+from narrowcast._scheme import ScaleFormat, Scheme
 
-# In the order of the C++ DType, from 1.
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-# What a product may write, in the same order.
-OUT_DTYPES = {
-    **{dtype: index + 1 for index, dtype in enumerate(FLOAT_DTYPES)},
-    torch.float8_e4m3fn: 4,
-    torch.float8_e4m3fnuz: 5,
-    torch.float8_e5m2: 6,
-    torch.int8: 8,
-}
-
-CODE_DTYPES = {
+# By the names, and in the order, of the C++ DType. Its numbers begin at 1.
+_DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
     "e4m3": torch.float8_e4m3fn,
     "e4m3fnuz": torch.float8_e4m3fnuz,
     "e5m2": torch.float8_e5m2,
-    "int8": torch.int8,
-    "int4": torch.uint8,
-    "e2m1": torch.uint8,
-    "hif8": torch.uint8,
-}
-SCALE_DTYPES = {
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "e4m3": torch.float8_e4m3fn,
     "e8m0": torch.float8_e8m0fnu,
+    "int8": torch.int8,
+    "uint8": torch.uint8,
 }
-PACKED_FORMATS = ("int4", "e2m1")
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+CODE_DTYPES = {format: _DTYPES[facts["storage"]] for format, facts in native.formats.items()}
+SCALE_DTYPES = {name: _DTYPES[name] for name in get_args(ScaleFormat)}
+PACKED_FORMATS = tuple(format for format, facts in native.formats.items() if facts["bits"] == 4)
+
+# What a product may write, with the number of each.
+OUT_DTYPES = {
+    dtype: number
+    for number, dtype in enumerate(_DTYPES.values(), 1)
+    if dtype in FLOAT_DTYPES or (dtype in CODE_DTYPES.values() and dtype != torch.uint8)
+}
 
 _TILES = {"tiled_128x4": (128, 4), "tiled_8x4": (8, 4), "tiled_amd": (256, 8)}
 

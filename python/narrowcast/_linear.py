@@ -1,21 +1,50 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowcast import _ops, _table
+from narrowcast._activation import Activation, Gate, activated, activation_code, swiglu_numbers, up_factor
 from narrowcast._api import cast, dequantize, for_mutating_call
-from narrowcast._checks import Activation, activation_code, as_number, check_values, describe, mark_written
+from narrowcast._checks import as_number, check_values, describe, mark_written
 from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, OUT_DTYPES
 from narrowcast._prepack import Prepacked
 from narrowcast._quantized import Quantized
 
 Factor = Tensor | Quantized
 Weight = Tensor | Quantized | Prepacked
-_ABSENT = (None, None, 0, False, None, None, None)
+
+
+class _Operand(NamedTuple):
+    """FactorArguments of csrc/linear_operators.cpp. A bare tensor has only its data."""
+
+    data: Any = None
+    scale: Tensor | None = None
+    scheme: int = 0
+    odd: bool = False
+    zero_point: Tensor | None = None
+    global_scale: Tensor | None = None
+    offset: Tensor | None = None
+
+
+class _Options(NamedTuple):
+    """OptionArguments of csrc/linear_operators.cpp."""
+
+    epilogue: int
+    bias: Tensor | None = None
+    bias_up: Tensor | None = None
+    out_scale: Tensor | None = None
+    out_offset: Tensor | None = None
+    scale: float = 1.0
+    scale_up: float = 1.0
+    out_scale_value: float = 1.0
+    out_offset_value: float = 0.0
+
+
+_ABSENT = _Operand()
 
 
 def linear(
@@ -43,18 +72,20 @@ def linear(
         out_scale, out_offset: for FP8 or int8, whose codes are result / out_scale + out_offset.
             Each is a number, or a tensor of one float or N.
     """
-    epilogue = _epilogue(a, activation, out_dtype, out, fast_accum)
+    epilogue = _epilogue(a, activation_code(activation, gated=False), out_dtype, out, fast_accum)
     w = _weight_for(a, w)
     left, right = _factor("a", a), _factor("w", w)
     if bias is not None:
         check_values("bias", bias)
     usual = out is None and out_scale is None and out_offset is None and type(scale) is float and scale == 1
-    if usual and left[0].is_cuda and _is_brief(left) and _is_brief(right):
-        _table.check_device(left[0])
-        result: Tensor = _ops.linear_plain(*left[:3], *right[:3], epilogue, bias)
+    if usual and _is_brief(left) and _is_brief(right) and not _runs_in_torch(left.data):
+        _table.check_device(left.data)
+        result: Tensor = _ops.linear_plain(
+            left.data, left.scale, left.scheme, right.data, right.scale, right.scheme, epilogue, bias
+        )
         return result
     options = _options(epilogue, bias, None, scale, 1.0, out_scale, out_offset)
-    return _run((a, w), (*left, *right, *_ABSENT), options, out)
+    return _run((a, w), (left, right, _ABSENT), options, activation, out)
 
 
 def gated_linear(
@@ -64,7 +95,7 @@ def gated_linear(
     bias_gate: Tensor | None = None,
     bias_up: Tensor | None = None,
     *,
-    activation: Activation | None = "silu",
+    activation: Gate | None = "silu",
     scale_gate: float = 1.0,
     scale_up: float = 1.0,
     out_dtype: torch.dtype | None = None,
@@ -75,25 +106,25 @@ def gated_linear(
 ) -> Tensor:
     """activation(scale_gate * a @ w_gate.T + bias_gate) * (scale_up * a @ w_up.T + bias_up), in one kernel.
 
-    The weights have one shape and one scheme. All else is as in `linear`.
+    The weights have one shape and one scheme. A SwiGLU also clamps both factors. All else is as in `linear`.
     """
-    epilogue = _epilogue(a, activation, out_dtype, out, fast_accum)
+    epilogue = _epilogue(a, activation_code(activation, gated=True), out_dtype, out, fast_accum)
     w_gate, w_up = _weight_for(a, w_gate), _weight_for(a, w_up)
     if isinstance(w_gate, Prepacked) != isinstance(w_up, Prepacked):
         raise TypeError("only one of w_gate and w_up is prepacked; prepack both, or neither")
-    parts = (*_factor("a", a), *_factor("w_gate", w_gate), *_factor("w_up", w_up))
+    operands = _factor("a", a), _factor("w_gate", w_gate), _factor("w_up", w_up)
     for name, bias in (("bias_gate", bias_gate), ("bias_up", bias_up)):
         if bias is not None:
             check_values(name, bias)
     options = _options(epilogue, bias_gate, bias_up, scale_gate, scale_up, out_scale, out_offset)
-    return _run((a, w_gate, w_up), parts, options, out)
+    return _run((a, w_gate, w_up), operands, options, activation, out)
 
 
 def survey(a: Factor, weights: Sequence[Weight], out: Tensor, fast_accum: bool) -> tuple[str, str, list[str]]:
     """The device's name, the table's word for these types, and the legal plans, the cost model's first."""
-    parts = (*_factor("a", a), *(part for w in weights for part in _factor("w", w)), *_ABSENT)[:21]
-    options = _options(_epilogue(a, None, None, out, fast_accum), None, None, 1.0, 1.0, None, None)
-    device, types, *plans = _ops.linear_survey(out, *parts, *options).split("\n")
+    w, up = _factor("w", weights[0]), _factor("w_up", weights[1]) if len(weights) > 1 else _ABSENT
+    options = _Options(_epilogue(a, 0, None, out, fast_accum))
+    device, types, *plans = _ops.linear_survey(out, *_factor("a", a), *w, *up, *options).split("\n")
     return device, types, plans
 
 
@@ -104,22 +135,22 @@ def _weight_for(a: Any, w: Weight) -> Weight:
     return w
 
 
-def _factor(name: str, value: Any) -> tuple[Any, ...]:
+def _factor(name: str, value: Any) -> _Operand:
     if isinstance(value, Quantized) or (isinstance(value, Prepacked) and name != "a"):
         data, scale, *others = value._arguments()
-        return data, for_mutating_call(scale), *others
+        return _Operand(data, for_mutating_call(scale), *others)
     if isinstance(value, Tensor) and value.dtype in OUT_DTYPES:
-        return value, *_ABSENT[1:]
+        return _Operand(value)
     raise TypeError(
         f"{name} is {describe(value)}; it must be a Quantized, or a tensor of floats, FP8 or int8"
     )
 
 
-def _is_brief(parts: tuple[Any, ...]) -> bool:
-    return not parts[3] and parts[4] is None and parts[5] is None and parts[6] is None
+def _is_brief(w: _Operand) -> bool:
+    return not w.odd and w.zero_point is None and w.global_scale is None and w.offset is None
 
 
-def _epilogue(a: Any, activation: Any, out_dtype: Any, out: Any, fast_accum: Any) -> int:
+def _epilogue(a: Any, activation: int, out_dtype: Any, out: Any, fast_accum: Any) -> int:
     if out is not None:
         if not isinstance(out, Tensor):
             raise TypeError(f"out is {describe(out)}; it must be a tensor")
@@ -134,7 +165,7 @@ def _epilogue(a: Any, activation: Any, out_dtype: Any, out: Any, fast_accum: Any
         )
     if not isinstance(fast_accum, bool):
         raise TypeError(f"fast_accum is {fast_accum!r}; it must be True or False")
-    return OUT_DTYPES[out_dtype] + 16 * activation_code(activation) + (256 if fast_accum else 0)
+    return OUT_DTYPES[out_dtype] + 16 * activation + (256 if fast_accum else 0)
 
 
 def _tensor_or_number(name: str, value: Any, default: float) -> tuple[Tensor | None, float]:
@@ -148,31 +179,41 @@ def _tensor_or_number(name: str, value: Any, default: float) -> tuple[Tensor | N
 
 def _options(
     epilogue: int, bias: Any, bias_up: Any, scale: Any, scale_up: Any, out_scale: Any, out_offset: Any
-) -> tuple[Any, ...]:
-    """As csrc/linear_operators.cpp takes them."""
+) -> _Options:
     out_scale, divisor = _tensor_or_number("out_scale", out_scale, 1.0)
     out_offset, addend = _tensor_or_number("out_offset", out_offset, 0.0)
     scales = as_number("scale", scale), as_number("scale_up", scale_up)
-    return epilogue, bias, bias_up, out_scale, out_offset, *scales, divisor, addend
+    return _Options(epilogue, bias, bias_up, out_scale, out_offset, *scales, divisor, addend)
+
+
+def _runs_in_torch(a: Tensor) -> bool:
+    """On the CPU the operators run the scalar reference, which is far too slow for a model."""
+    return a.is_cpu
 
 
 def _run(
-    factors: tuple[Weight, ...], parts: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None
+    factors: tuple[Weight, ...],
+    operands: tuple[_Operand, _Operand, _Operand],
+    options: _Options,
+    activation: Gate | None,
+    out: Tensor | None,
 ) -> Tensor:
-    data = parts[0]
-    if data.is_cpu:
+    a, w, up = operands
+    arguments = (*a, *w, *up, *options)
+    if _runs_in_torch(a.data):
         if out is None:
-            out = _ops.empty_product(data, parts[7], parts[8], options[0])
+            out = _ops.empty_product(a.data, w.data, w.scale, options.epilogue)
         # The compiler cannot trace this check.
         if not torch.compiler.is_compiling():
-            _ops.linear_survey(out, *parts, *options)
+            _ops.linear_survey(out, *arguments)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return out.copy_(_by_torch(factors, out.dtype, *options))
-    _table.check_device(data)
+            return out.copy_(_by_torch(factors, out.dtype, options, activation))
+    _table.check_device(a.data)
+    swiglu = swiglu_numbers(activation)
     if out is None:
-        result: Tensor = _ops.linear(*parts, *options)
+        result: Tensor = (_ops.swiglu_linear if swiglu else _ops.linear)(*arguments, *swiglu)
         return result
-    _ops.linear_out(out, *parts, *options)
+    (_ops.swiglu_linear_out if swiglu else _ops.linear_out)(out, *arguments, *swiglu)
     mark_written(out)
     return out
 
@@ -184,37 +225,25 @@ def values_of(factor: Weight) -> Tensor:
 
 
 def _by_torch(
-    factors: tuple[Weight, ...],
-    dtype: torch.dtype,
-    epilogue: int,
-    bias: Tensor | None,
-    bias_up: Tensor | None,
-    out_scale: Tensor | None,
-    out_offset: Tensor | None,
-    scale: float,
-    scale_up: float,
-    divisor: float,
-    addend: float,
+    factors: tuple[Weight, ...], dtype: torch.dtype, options: _Options, activation: Gate | None
 ) -> Tensor:
-    """The scalar reference would be far too slow to run a model."""
-    x = values_of(factors[0])
+    a, w, *up = factors
+    x = values_of(a)
 
-    def biased(w: Weight, multiplier: float, added: Tensor | None) -> Tensor:
-        sums = x @ values_of(w).mT * multiplier
+    def biased(weight: Weight, multiplier: float, added: Tensor | None) -> Tensor:
+        sums = x @ values_of(weight).mT * multiplier
         return sums if added is None else sums + added.flatten()
 
-    y = biased(factors[1], scale, bias)
-    activation = get_args(Activation)[epilogue // 16 % 16]
-    if activation == "gelu_tanh":
-        y = torch.nn.functional.gelu(y, approximate="tanh")
-    elif activation != "identity":
-        y = getattr(torch.nn.functional, activation)(y)
-    if len(factors) == 3:
-        y = y * biased(factors[2], scale_up, bias_up)
+    y = activated(activation, biased(w, options.scale, options.bias))
+    if up:
+        y = y * up_factor(activation, biased(up[0], options.scale_up, options.bias_up))
     if dtype in FLOAT_DTYPES:
         return y
     # Dividing by a number would multiply by its reciprocal.
-    y = y / (y.new_full((1,), divisor) if out_scale is None else out_scale.flatten())
-    y = y + (addend if out_offset is None else out_offset.flatten())
-    format: Any = next(name for name, codes in CODE_DTYPES.items() if codes == dtype)
-    return cast(y, format)
+    y = y / (
+        y.new_full((1,), options.out_scale_value)
+        if options.out_scale is None
+        else options.out_scale.flatten()
+    )
+    y = y + (options.out_offset_value if options.out_offset is None else options.out_offset.flatten())
+    return cast(y, next(name for name, codes in CODE_DTYPES.items() if codes == dtype))

@@ -1,9 +1,16 @@
-from typing import Any
+from typing import Any, TypedDict
+
+class FormatFacts(TypedDict):
+    bits: int
+    storage: str
+    has_nan: bool
 
 version: str
 backend: str
 architectures: str
 runtime_major: int
+formats: dict[Any, FormatFacts]
+activations: list[str]
 
 class DeviceFacts:
     name: str
@@ -11,7 +18,7 @@ class DeviceFacts:
     multiprocessors: int
     wave_size: int
     dependent_launch: bool
-    hopper: bool
+    matmul_families: list[str]
     native_fp8: Any
 
 def validate_scheme(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from narrowcast import _layout
 from narrowcast._library import native
-from narrowcast._scheme import Scheme, scheme, scheme_from_code
+from narrowcast._scheme import Scheme, scheme_from_code
+from narrowcast._scheme import scheme as changed_scheme
 
 _library = torch.library.Library("narrowcast", "FRAGMENT")
 
@@ -37,88 +38,84 @@ def empty_parts(shape: Sequence[int], of: Scheme, device: torch.device) -> list[
     return [_empty_codes(shape, of, device), *scales, *global_scale]
 
 
-def _fake_quantize(x: Tensor, code: int, *_: Any) -> list[Tensor]:
-    return empty_parts(x.shape, scheme_from_code(code), x.device)
+# A fake kernel gets its operator's arguments by name.
 
 
-def _fake_quantize_tuple(x: Tensor, code: int, _: Tensor | None) -> tuple[Tensor, ...]:
-    return tuple(_fake_quantize(x, code))
+def _fake_quantize(x: Tensor, scheme: int, **_: Any) -> list[Tensor]:
+    return empty_parts(x.shape, scheme_from_code(scheme), x.device)
 
 
-def _fake_fused(x: Tensor, code: int, weight: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
+def _fake_quantize_tuple(**arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_fake_quantize(**arguments))
+
+
+def _fake_fused(x: Tensor, scheme: int, weight: Tensor | None, **_: Any) -> tuple[Tensor, ...]:
     shape = (*x.shape[:-1], x.shape[-1] // 2) if weight is None else x.shape
-    return tuple(empty_parts(shape, scheme_from_code(code), x.device))
+    return tuple(empty_parts(shape, scheme_from_code(scheme), x.device))
 
 
-def _fake_mutation(*_: Any) -> None:
+def _fake_mutation(**_: Any) -> None:
     return None
 
 
-def _fake_dequantize(dtype: int, data: Tensor, _: Tensor, code: int, odd: bool, *__: Any) -> Tensor:
+def _fake_dequantize(dtype: int, data: Tensor, scheme: int, odd: bool, **_: Any) -> Tensor:
     return data.new_empty(
-        value_shape(data, scheme_from_code(code), odd), dtype=_layout.FLOAT_DTYPES[dtype - 1]
+        value_shape(data, scheme_from_code(scheme), odd), dtype=_layout.FLOAT_DTYPES[dtype - 1]
     )
 
 
 def _fake_with_layout(
-    new_code: int, data: Tensor, _: Tensor, __: int, odd: bool, *rest: Tensor | None
+    new_scheme: int, data: Tensor, odd: bool, offset: Tensor | None, **_: Any
 ) -> list[Tensor]:
-    of = scheme_from_code(new_code)
+    of = scheme_from_code(new_scheme)
     shape = value_shape(data, of, odd)
-    offset = rest[-1]
     offsets = [] if offset is None else [_layout.scale_layout(shape, of).empty(offset.dtype, data.device)]
     return [*_empty_scales(shape, of, data.device), *offsets]
 
 
-def _fake_to_fnuz(data: Tensor, _: Tensor, code: int, *__: Any) -> list[Tensor]:
-    return empty_parts(data.shape, scheme(scheme_from_code(code), format="e4m3fnuz"), data.device)
+def _fake_to_fnuz(data: Tensor, scheme: int, **_: Any) -> list[Tensor]:
+    return empty_parts(data.shape, changed_scheme(scheme_from_code(scheme), format="e4m3fnuz"), data.device)
 
 
-def _fake_amax(x: Tensor, code: int) -> Tensor:
-    return _empty_scales(x.shape, scheme_from_code(code), x.device)[0]
+def _fake_amax(x: Tensor, scheme: int) -> Tensor:
+    return _empty_scales(x.shape, scheme_from_code(scheme), x.device)[0]
 
 
-def _fake_cast(x: Tensor, code: int, _: bool) -> Tensor:
-    return _empty_codes(x.shape, scheme_from_code(code), x.device)
+def _fake_cast(x: Tensor, scheme: int, **_: Any) -> Tensor:
+    return _empty_codes(x.shape, scheme_from_code(scheme), x.device)
 
 
-def _fake_prepack(data: Tensor, _: Tensor, code: int, odd: bool, *rest: Tensor | None) -> Tensor:
-    offset_dtype = 0 if rest[-1] is None else _layout.OUT_DTYPES[rest[-1].dtype]
-    shape = [int(size) for size in value_shape(data, scheme_from_code(code), odd)]
-    return data.new_empty(native.prepacked_size(shape, code, offset_dtype), dtype=torch.uint8)
+def _fake_prepack(data: Tensor, scheme: int, odd: bool, offset: Tensor | None, **_: Any) -> Tensor:
+    offset_dtype = 0 if offset is None else _layout.OUT_DTYPES[offset.dtype]
+    shape = [int(size) for size in value_shape(data, scheme_from_code(scheme), odd)]
+    return data.new_empty(native.prepacked_size(shape, scheme, offset_dtype), dtype=torch.uint8)
 
 
-def _fake_unpack(_: Tensor, outline: Tensor, code: int) -> list[Tensor]:
-    parts = empty_parts(outline.shape[:-1], scheme_from_code(code), outline.device)
+def _fake_unpack(outline: Tensor, scheme: int, **_: Any) -> list[Tensor]:
+    """`outline` is the released schema's name for the shape tensor of csrc/prepacked.hpp."""
+    parts = empty_parts(outline.shape[:-1], scheme_from_code(scheme), outline.device)
     return (
         parts if outline.dtype == torch.uint8 else [*parts, torch.empty_like(parts[1], dtype=outline.dtype)]
     )
 
 
-def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int) -> Tensor:
+def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int, **_: Any) -> Tensor:
     prepacked = w.dim() == 1 and w_scale is not None and w_scale.dim() > 2
     shape = w_scale.shape[:-1] if w_scale is not None and prepacked else w.shape
     dtype = next(dtype for dtype, code in _layout.OUT_DTYPES.items() if code == epilogue % 16)
     return a.new_empty(_layout.product_shape(a.shape, shape), dtype=dtype)
 
 
-def _fake_linear(*arguments: Any) -> Tensor:
-    return empty_product(arguments[0], arguments[7], arguments[8], arguments[21])
-
-
-def _fake_linear_plain(a: Tensor, _: Any, __: int, w: Tensor, *rest: Any) -> Tensor:
-    return empty_product(a, w, rest[0], rest[2])
-
-
 def _operator(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     operator = getattr(torch.ops.narrowcast, name).default
+    names = [argument.name for argument in operator._schema.arguments]
 
     def fake_on_one_device(*arguments: Any) -> Any:
         # A single meta tensor sends a real call here, and it would return uninitialised memory.
         devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
         if len(devices) > 1:
             raise ValueError(f"the tensors are on {' and '.join(sorted(devices))}; move them to one device")
-        return fake(*arguments)
+        return fake(**dict(zip(names, arguments, strict=True)))
 
     torch.library.register_fake(operator, fake_on_one_device, lib=_library)
     # Nothing here is differentiable, so outputs must not inherit requires_grad.
@@ -148,11 +145,15 @@ with_layout = _operator("with_layout", _fake_with_layout)
 to_fnuz = _operator("to_fnuz", _fake_to_fnuz)
 amax = _operator("amax", _fake_amax)
 cast = _operator("cast", _fake_cast)
-linear = _operator("linear", _fake_linear)
-linear_plain = _operator("linear_plain", _fake_linear_plain)
+linear = _operator("linear", empty_product)
+linear_plain = _operator("linear_plain", empty_product)
 linear_out = _operator("linear_out", _fake_mutation)
-linear_survey = _operator("linear_survey", lambda *_: "")
+linear_survey = _operator("linear_survey", lambda **_: "")
 prepack = _operator("prepack", _fake_prepack)
 unpack = _operator("unpack", _fake_unpack)
 fused = _operator("fused", _fake_fused)
 fused_out = _operator("fused_out", _fake_mutation)
+swiglu_linear = _operator("swiglu_linear", empty_product)
+swiglu_linear_out = _operator("swiglu_linear_out", _fake_mutation)
+swiglu_fused = _operator("swiglu_fused", _fake_fused)
+swiglu_fused_out = _operator("swiglu_fused_out", _fake_mutation)

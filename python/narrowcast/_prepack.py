@@ -13,7 +13,11 @@ from narrowcast._quantized import Quantized, assembled
 from narrowcast._scheme import Scheme
 from narrowcast._scheme import scheme as changed_scheme
 
-_MAX_RANK = 7  # the outline needs one more
+_MAX_RANK = 7  # the shape tensor needs one more
+
+
+def _prepacking_helps(w: Quantized) -> bool:
+    return w.data.is_cuda and native.prepack_helps(w.device.index, w.scheme._code, w.offset is not None)
 
 
 class Prepacked:
@@ -21,7 +25,7 @@ class Prepacked:
 
     __slots__ = ("_contents", "dtype", "scheme")
 
-    # The weight itself, or its bytes and its outline, as csrc/prepacked.hpp has them.
+    # The weight itself, or its bytes and its shape tensor, as csrc/prepacked.hpp has them.
     _contents: Quantized | tuple[Tensor, Tensor]
     scheme: Scheme
     dtype: torch.dtype
@@ -32,12 +36,11 @@ class Prepacked:
         if len(w.shape) < 2:
             raise ValueError(f"w has shape {list(w.shape)}; a weight must be [..., N, K]")
         self.scheme, self.dtype = w.scheme, w.dtype
-        reorders = w.data.is_cuda and w.data.numel() > 0 and len(w.shape) <= _MAX_RANK
-        if reorders and native.prepack_helps(w.device.index, w.scheme._code, w.offset is not None):
-            outline = w.data.new_empty(
+        if w.data.numel() > 0 and len(w.shape) <= _MAX_RANK and _prepacking_helps(w):
+            shape_tensor = w.data.new_empty(
                 (*w.shape, 0), dtype=torch.uint8 if w.offset is None else w.offset.dtype
             )
-            self._contents = _ops.prepack(*w._arguments()), outline
+            self._contents = _ops.prepack(*w._arguments()), shape_tensor
         else:
             self._contents = w
 

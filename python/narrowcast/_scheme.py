@@ -9,8 +9,10 @@ import torch
 
 from narrowcast._library import native
 
-# Each lists its names in the order of the C++ enumeration.
+# This is for type checkers. At run time, all facts about formats come from the library's table.
 Format = Literal["e4m3", "e4m3fnuz", "e5m2", "int8", "int4", "e2m1", "hif8"]
+
+# Each lists its names in the order of the C++ enumeration.
 ScaleFormat = Literal["fp32", "bf16", "fp16", "e4m3", "e8m0"]
 Pow2 = Literal[None, "up", "floor", "even"]
 ScaleLayout = Literal[
@@ -23,7 +25,7 @@ GROUP_SIZES = (256, 128, 64, 32, 16)
 # In a scheme's code each of these takes four bits, and the block's sizes follow. csrc/scheme_code.hpp agrees.
 # Exported programs hold codes, so new names go at the end.
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "format": get_args(Format),
+    "format": tuple(native.formats),
     "scale_format": get_args(ScaleFormat),
     "pow2": get_args(Pow2),
     "scale_layout": get_args(ScaleLayout),

@@ -48,7 +48,7 @@ bool Arguments::check_type(std::string_view name, const TensorView& view, DType 
 }
 
 DType Arguments::float_type(std::string_view name, const TensorView& view) {
-  if (!formats::is_wide_float(view.dtype))
+  if (!formats::holds_floats(view.dtype))
     fail(invalid(name, " is ", view.dtype, "; it must be fp32, fp16 or bf16"));
   return view.dtype;
 }
@@ -63,7 +63,7 @@ void Arguments::add(const Footprint& footprint, int alignment) {
   footprints_.at(count_++) = footprint;
 }
 
-formats::Matrix Arguments::rows(std::string_view name, const TensorView& view, const TensorLayout& expected,
+problem::Matrix Arguments::rows(std::string_view name, const TensorView& view, const TensorLayout& expected,
                                 Access access) {
   if (!check_type(name, view, expected.dtype)) return {};
   if (view.shape != expected.shape) {
@@ -93,12 +93,12 @@ formats::Matrix Arguments::rows(std::string_view name, const TensorView& view, c
   return {static_cast<std::byte*>(view.data), row_bytes};
 }
 
-formats::Matrix Arguments::float_rows(std::string_view name, const TensorView& view, const Dims& shape,
+problem::Matrix Arguments::float_rows(std::string_view name, const TensorView& view, const Dims& shape,
                                       Access access) {
   return rows(name, view, {float_type(name, view), shape}, access);
 }
 
-formats::Array Arguments::array(std::string_view name, const TensorView& view, const TensorLayout& expected,
+problem::Array Arguments::array(std::string_view name, const TensorView& view, const TensorLayout& expected,
                                 Access access) {
   if (!check_type(name, view, expected.dtype)) return {};
   if (!same_shape(view.shape, expected.shape)) {
@@ -115,20 +115,20 @@ formats::Array Arguments::array(std::string_view name, const TensorView& view, c
   return {static_cast<std::byte*>(view.data), view.dtype};
 }
 
-formats::Array Arguments::float_array(std::string_view name, const TensorView& view, TensorLayout expected,
+problem::Array Arguments::float_array(std::string_view name, const TensorView& view, TensorLayout expected,
                                       Access access) {
   expected.dtype = float_type(name, view);
   return array(name, view, expected, access);
 }
 
-formats::Scales Arguments::scales(const PartNames& names, const QuantizedView& q,
+problem::Scales Arguments::scales(const PartNames& names, const QuantizedView& q,
                                   const QuantizedLayout& layout, Access access) {
   return {array(names.scale, q.scale, layout.scale, access),
           array(names.zero_point, q.zero_point, layout.zero_point, access),
           array(names.global_scale, q.global_scale, layout.global_scale, access)};
 }
 
-formats::Array Arguments::offset(const PartNames& names, const QuantizedView& q,
+problem::Array Arguments::offset(const PartNames& names, const QuantizedView& q,
                                  const QuantizedLayout& layout, Access access) {
   if (!q.offset.present()) return {};
   if (q.scheme.zero_point)

@@ -7,7 +7,7 @@
 #include <span>
 #include <string_view>
 
-#include "narrowcast/formats/operands.hpp"
+#include "narrowcast/problem/operands.hpp"
 #include "narrowcast/quantized.hpp"
 #include "narrowcast/status.hpp"
 #include "narrowcast/tensor.hpp"
@@ -39,19 +39,19 @@ inline constexpr PartNames kUpNames{"w_up", "w_up.scale", "w_up.zero_point", "w_
 class Arguments {
  public:
   // Rows at any stride. The `floats` functions take fp32, fp16 and bf16 alike.
-  formats::Matrix rows(std::string_view name, const TensorView& view, const TensorLayout& expected,
+  problem::Matrix rows(std::string_view name, const TensorView& view, const TensorLayout& expected,
                        Access access);
-  formats::Matrix float_rows(std::string_view name, const TensorView& view, const Dims& shape, Access access);
+  problem::Matrix float_rows(std::string_view name, const TensorView& view, const Dims& shape, Access access);
 
   // Exactly the expected strides. The view must be absent where `expected` is.
-  formats::Array array(std::string_view name, const TensorView& view, const TensorLayout& expected,
+  problem::Array array(std::string_view name, const TensorView& view, const TensorLayout& expected,
                        Access access);
-  formats::Array float_array(std::string_view name, const TensorView& view, TensorLayout expected,
+  problem::Array float_array(std::string_view name, const TensorView& view, TensorLayout expected,
                              Access access);
 
-  formats::Scales scales(const PartNames& names, const QuantizedView& q, const QuantizedLayout& layout,
+  problem::Scales scales(const PartNames& names, const QuantizedView& q, const QuantizedLayout& layout,
                          Access access);
-  formats::Array offset(const PartNames& names, const QuantizedView& q, const QuantizedLayout& layout,
+  problem::Array offset(const PartNames& names, const QuantizedView& q, const QuantizedLayout& layout,
                         Access access);
 
   void workspace(std::span<std::byte> workspace, size_t needed);

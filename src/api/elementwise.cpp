@@ -5,8 +5,8 @@
 #include "api/dispatch.hpp"
 #include "api/geometry.hpp"
 #include "api/message.hpp"
-#include "narrowcast/formats/problem.hpp"
 #include "narrowcast/operations.hpp"
+#include "narrowcast/problem/quantize.hpp"
 
 namespace narrowcast {
 namespace {
@@ -37,7 +37,7 @@ class ScaleMover {
     to_offset_ = arguments.offset(kOutputNames, to, to_layout, Access::write);
   }
 
-  const formats::Array& global_scale() const { return from_.global_scale; }
+  const problem::Array& global_scale() const { return from_.global_scale; }
 
   Status run(const Context& context, bool double_scales) const {
     NC_RETURN_IF_ERROR(copy(context, from_.scale, to_.scale, double_scales));
@@ -46,16 +46,16 @@ class ScaleMover {
   }
 
  private:
-  Status copy(const Context& context, formats::Array from, formats::Array to, bool doubled) const {
-    return api::dispatch(context, formats::CopyScalesProblem{from, to, from_grid_, to_grid_, doubled});
+  Status copy(const Context& context, problem::Array from, problem::Array to, bool doubled) const {
+    return api::dispatch(context, problem::CopyScales{from, to, from_grid_, to_grid_, doubled});
   }
 
   formats::ScaleGrid from_grid_;
   formats::ScaleGrid to_grid_;
-  formats::Scales from_;
-  formats::Scales to_;
-  formats::Array from_offset_;
-  formats::Array to_offset_;
+  problem::Scales from_;
+  problem::Scales to_;
+  problem::Array from_offset_;
+  problem::Array to_offset_;
 };
 
 Status validate_pair(const QuantizedView& from, const QuantizedView& to) {
@@ -72,7 +72,7 @@ Status dequantize(const Context& context, const QuantizedView& q, const TensorVi
   const QuantizedLayout layout = quantized_layout(q.shape, q.scheme);
   const api::Geometry geometry(q.shape, q.scheme);
   Arguments arguments;
-  const formats::DequantizeProblem problem{
+  const problem::Dequantize problem{
       .codes = arguments.rows(kInputNames.data, q.data, layout.data, Access::read),
       .out = arguments.float_rows("out", out, q.shape, Access::write),
       .rows = geometry.rows,
@@ -118,12 +118,12 @@ Status to_fnuz(const Context& context, const QuantizedView& from, const Quantize
   const api::Geometry geometry(from.shape, from.scheme);
   const QuantizedLayout layout = quantized_layout(to.shape, to.scheme);
   Arguments arguments;
-  const formats::FnuzCodesProblem codes{
+  const problem::FnuzCodes codes{
       arguments.rows(kInputNames.data, from.data, api::code_layout(from.shape, Format::e4m3), Access::read),
       arguments.rows(kOutputNames.data, to.data, layout.data, Access::write), geometry.rows,
       geometry.columns};
   const ScaleMover mover(arguments, from, to);
-  const formats::Array global_scale =
+  const problem::Array global_scale =
       arguments.array(kOutputNames.global_scale, to.global_scale, layout.global_scale, Access::write);
   NC_RETURN_IF_ERROR(arguments.finish());
 
@@ -132,7 +132,7 @@ Status to_fnuz(const Context& context, const QuantizedView& from, const Quantize
   NC_RETURN_IF_ERROR(mover.run(context, !global_scale));
   if (!global_scale) return {};
   return api::dispatch(
-      context, formats::CopyScalesProblem{.from = mover.global_scale(), .to = global_scale, .doubled = true});
+      context, problem::CopyScales{.from = mover.global_scale(), .to = global_scale, .doubled = true});
 }
 
 }  // namespace narrowcast

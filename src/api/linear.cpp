@@ -4,15 +4,16 @@
 #include <array>
 #include <utility>
 
+#include "api/activation.hpp"
 #include "api/arguments.hpp"
 #include "api/geometry.hpp"
+#include "api/linear_problem.hpp"
 #include "api/message.hpp"
 #include "api/operand.hpp"
 #include "cpu_ref/reference.hpp"
-#include "gpu/backend.hpp"
-#include "narrowcast/formats/linear_problem.hpp"
+#include "matmul/run.hpp"
 #include "narrowcast/formats/scalar.hpp"
-#include "narrowcast/plan/linear.hpp"
+#include "narrowcast/problem/linear.hpp"
 
 namespace narrowcast {
 namespace {
@@ -20,12 +21,11 @@ namespace {
 using api::Access;
 using api::batch_count;
 using api::describe;
+using api::has_offset;
 using api::holds_values;
 using api::invalid;
-using api::is_shifted;
 using api::matrix_rows;
 using api::PartNames;
-using formats::LinearProblem;
 
 // Null if the two can be multiplied.
 const char* misfit(const Factor& a, const Factor& w) {
@@ -49,14 +49,14 @@ const char* misfit(const Factor& a, const Factor& w) {
   if (std::ranges::any_of(schemes,
                           [](const Scheme& s) { return s.block.columns > 0 && s.block.columns < 128; }))
     return "a block must have 128 columns or more, unless a is fp16 or bf16";
-  return fp8 && (is_shifted(a) || is_shifted(w)) ? "FP8 cannot have an offset, unless a is fp16 or bf16"
+  return fp8 && (has_offset(a) || has_offset(w)) ? "FP8 cannot have an offset, unless a is fp16 or bf16"
                                                  : nullptr;
 }
 
 // In all that `misfit` reads, so that it need only see one of them.
 bool alike(const Factor& gate, const Factor& up) {
   return gate.view.shape == up.view.shape && gate.view.scheme == up.view.scheme && gate.plain == up.plain &&
-         gate.prepacked == up.prepacked && is_shifted(gate) == is_shifted(up) &&
+         gate.prepacked == up.prepacked && has_offset(gate) == has_offset(up) &&
          holds_values(gate) == holds_values(up);
 }
 
@@ -70,16 +70,15 @@ class LinearCall {
     NC_RETURN_IF_ERROR(reduce());
     if (context.device.is_gpu()) arguments_.workspace(context.workspace, linear_workspace_size(a_, w_));
     NC_RETURN_IF_ERROR(arguments_.finish());
-    if (context.device.is_gpu()) return gpu::run(context, problem_, options_.plan);
+    if (context.device.is_gpu()) return matmul::run(context, problem_, options_.plan);
     cpu_ref::run(context, problem_);
     return {};
   }
 
-  Status survey(const Context& context, LinearSurvey& survey) {
+  Status check(problem::Linear& problem) {
     NC_RETURN_IF_ERROR(reduce());
-    NC_RETURN_IF_ERROR(arguments_.finish());
-    survey = {};
-    return context.device.is_gpu() ? gpu::survey(context, problem_, survey) : Status();
+    problem = problem_;
+    return arguments_.finish();
   }
 
  private:
@@ -93,7 +92,7 @@ class LinearCall {
       return invalid("w_gate is ", describe(w_), ", and w_up is ", describe(*w_up_),
                      "; they must have one shape and one scheme");
     }
-    if (name(options_.activation).empty()) return invalid("the activation is none of Activation's values");
+    NC_RETURN_IF_ERROR(api::check_activation(options_.activation, options_.swiglu, w_up_ != nullptr));
     if (w_up_ == nullptr && (options_.bias_up.present() || options_.scale_up != 1))
       return invalid("bias_up and scale_up belong to gated_linear; leave them out");
     return {};
@@ -113,6 +112,7 @@ class LinearCall {
     problem_.n = matrix_rows(y);
     problem_.k = x.back();
     problem_.activation = options_.activation;
+    problem_.swiglu = options_.swiglu;
     problem_.gated = w_up_ != nullptr;
     problem_.fast_accum = options_.fast_accum;
     problem_.a = operand(api::kActivationNames, a_, false);
@@ -128,7 +128,7 @@ class LinearCall {
 
   Status reduce_output(const Dims& shape) {
     if (!formats::holds_codes(out_.dtype)) {
-      if (!formats::is_wide_float(out_.dtype))
+      if (!formats::holds_floats(out_.dtype))
         return invalid("out is ", out_.dtype, "; it must be fp32, fp16, bf16, FP8 or int8");
       if (options_.out_scale.present() || options_.out_offset.present() || options_.out_scale_value != 1 ||
           options_.out_offset_value != 0) {
@@ -136,22 +136,23 @@ class LinearCall {
       }
     }
     problem_.out_dtype = out_.dtype;
+    problem_.out_matrix_rows = problem_.m;
     problem_.out = arguments_.rows("out", out_, {out_.dtype, shape}, Access::write);
     problem_.out_scale = channel_values("out_scale", options_.out_scale, options_.out_scale_value);
     problem_.out_offset = channel_values("out_offset", options_.out_offset, options_.out_offset_value);
     return {};
   }
 
-  formats::Operand operand(const PartNames& names, const Factor& factor, bool weight) {
+  problem::Operand operand(const PartNames& names, const Factor& factor, bool weight) {
     return api::operand(arguments_, factor, {names, weight, problem_.batches > 1});
   }
 
-  formats::Array bias(std::string_view name, const TensorView& view) {
+  problem::Array bias(std::string_view name, const TensorView& view) {
     if (!view.present()) return {};
     return arguments_.float_array(name, view, {.shape = {problem_.n}, .strides = {1}}, Access::read);
   }
 
-  formats::ChannelValues channel_values(std::string_view name, const TensorView& view, float value) {
+  problem::ChannelValues channel_values(std::string_view name, const TensorView& view, float value) {
     if (!view.present()) return {.value = value};
     if (api::element_count(view.shape) != 1) return {bias(name, view), 1};
     return {arguments_.float_array(name, view, {.shape = {1}, .strides = {1}}, Access::read)};
@@ -163,13 +164,14 @@ class LinearCall {
   const TensorView& out_;
   const LinearOptions& options_;
   api::Arguments arguments_;
-  LinearProblem problem_;
+  problem::Linear problem_;
 };
 
 }  // namespace
 
-std::string_view name(Activation activation) {
-  return api::name_in(activation, {"identity", "relu", "gelu", "gelu_tanh", "silu"});
+Status api::linear_problem(const Factor& a, const Factor& w, const Factor* w_up, const TensorView& out,
+                           const LinearOptions& options, problem::Linear& problem) {
+  return LinearCall(a, w, w_up, out, options).check(problem);
 }
 
 Factor::Factor(const TensorView& tensor)
@@ -194,9 +196,9 @@ Dims linear_shape(const Factor& a, const Factor& w) {
 }
 
 size_t linear_workspace_size(const Factor& a, const Factor& w) {
-  if (!is_shifted(a) || !validate(w.view.shape, w.view.scheme).ok()) return 0;
+  if (!has_offset(a) || !validate(w.view.shape, w.view.scheme).ok()) return 0;
   const uint64_t rows = batch_count(w.view.shape) * matrix_rows(w.view.shape);
-  return std::min<uint64_t>(plan::kMaxLinearWorkspace, plan::weight_sum_bytes(2 * rows));
+  return std::min<uint64_t>(matmul::kMaxWorkspace, matmul::weight_sum_bytes(2 * rows));
 }
 
 Status linear(const Context& context, const Factor& a, const Factor& w, const TensorView& out,
@@ -211,7 +213,20 @@ Status gated_linear(const Context& context, const Factor& a, const Factor& w_gat
 
 Status survey_linear(const Context& context, const Factor& a, const Factor& w, const Factor* w_up,
                      const TensorView& out, const LinearOptions& options, LinearSurvey& survey) {
-  return LinearCall(a, w, w_up, out, options).survey(context, survey);
+  problem::Linear problem;
+  NC_RETURN_IF_ERROR(api::linear_problem(a, w, w_up, out, options, problem));
+  survey = {};
+  return context.device.is_gpu() ? matmul::survey(context, problem, survey) : Status();
+}
+
+Status matmul_families(const DeviceFacts& facts, std::vector<std::string_view>& names) {
+  matmul::FamilySet usable;
+  NC_RETURN_IF_ERROR(matmul::families_in_use(facts, usable));
+  names.clear();
+  for (size_t index = 0; index < matmul::families().size(); ++index) {
+    if (usable[index]) names.push_back(matmul::families()[index]->name);
+  }
+  return {};
 }
 
 }  // namespace narrowcast

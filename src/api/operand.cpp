@@ -9,11 +9,13 @@
 namespace narrowcast::api {
 namespace {
 
-uint8_t shift_of(int size) { return size < 0 ? 31 : std::countr_zero(static_cast<unsigned>(size)); }
+uint8_t log2_of(int size) {
+  return size < 0 ? problem::kWholeDimension : std::countr_zero(static_cast<unsigned>(size));
+}
 
-formats::Operand prepacked_operand(Arguments& arguments, const QuantizedView& q, const Role& role) {
+problem::Operand prepacked_operand(Arguments& arguments, const QuantizedView& q, const Role& role) {
   const DType offset = q.offset.dtype;
-  if (offset != DType::none && (!formats::is_wide_float(offset) || q.scheme.zero_point)) {
+  if (offset != DType::none && (!formats::holds_floats(offset) || q.scheme.zero_point)) {
     arguments.fail(invalid(role.names.offset, " is ", offset,
                            "; it must be fp32, fp16 or bf16, and have no zero point beside it"));
     return {};
@@ -24,14 +26,14 @@ formats::Operand prepacked_operand(Arguments& arguments, const QuantizedView& q,
   if (reinterpret_cast<uintptr_t>(memory) % 16 != 0)
     arguments.fail(invalid(role.names.data, " is prepacked; its address must be a multiple of 16"));
   if (memory == nullptr || q.data.shape != expected.shape) return {};
-  formats::Operand result{.data = {memory},
+  problem::Operand result{.data = {memory},
                           .format = q.scheme.format,
-                          .row_shift = shift_of(q.scheme.block.rows),
-                          .column_shift = shift_of(q.scheme.block.columns),
+                          .log2_block_rows = log2_of(q.scheme.block.rows),
+                          .log2_block_columns = log2_of(q.scheme.block.columns),
                           .panels = parts.panels};
-  if (!role.batched || q.shape.rank() < 3) result.panels.per_batch = 0;
+  if (!role.batched || q.shape.rank() < 3) result.panels.per_matrix = 0;
   result.scale = {memory + parts.scales_at(), parts.scale_dtype};
-  if (parts.shift_dtype != DType::none) result.shift = {memory + parts.shifts_at(), parts.shift_dtype};
+  if (parts.offset_dtype != DType::none) result.offset = {memory + parts.offsets_at(), parts.offset_dtype};
   if (parts.two_level) result.global_scale = {memory + parts.global_scale_at()};
   return result;
 }
@@ -42,7 +44,7 @@ bool holds_values(const Factor& factor) {
   return factor.plain && !formats::holds_codes(factor.view.data.dtype);
 }
 
-bool is_shifted(const Factor& factor) {
+bool has_offset(const Factor& factor) {
   return factor.view.scheme.zero_point || factor.view.offset.dtype != DType::none;
 }
 
@@ -58,38 +60,38 @@ std::string describe(const Factor& factor) {
   const Scheme& scheme = factor.view.scheme;
   if (factor.plain) return text(factor.view.shape, " ", factor.view.data.dtype);
   return text(factor.view.shape, " ", scheme.format, " with ", scheme.scale_format, " scales in blocks of ",
-              scheme.block, is_shifted(factor) ? " and a zero point or offset" : "",
+              scheme.block, has_offset(factor) ? " and a zero point or offset" : "",
               factor.prepacked ? ", prepacked" : "");
 }
 
-PrepackedParts::PrepackedParts(const Dims& shape, const Scheme& scheme, DType offset_dtype)
+PrepackedParts::PrepackedParts(const Dims& shape, const Scheme& scheme, DType float_offset)
     : scale_dtype(formats::scale_dtype(scheme.scale_format)),
-      shift_dtype(scheme.zero_point ? DType::int32 : offset_dtype),
+      offset_dtype(scheme.zero_point ? DType::int32 : float_offset),
       two_level(scheme.two_level()) {
   const int64_t columns = formats::round_up(shape.back(), 2 * formats::kUnitColumns);
-  panels.per_batch = formats::ceil_div(matrix_rows(shape), formats::kPanelRows);
+  panels.per_matrix = formats::ceil_div(matrix_rows(shape), formats::kPanelRows);
   panels.units = columns / formats::kUnitColumns;
   panels.groups = scheme.block.columns < 0 ? 1 : formats::ceil_div(columns, scheme.block.columns);
-  const uint64_t count = batch_count(shape) * panels.per_batch;
+  const uint64_t count = batch_count(shape) * panels.per_matrix;
   words = count * panels.units * formats::UnitOrder{scheme.format}.words();
   scales = count * panels.groups * formats::kPanelRows;
 }
 
-formats::Operand operand(Arguments& arguments, const Factor& factor, const Role& role) {
+problem::Operand operand(Arguments& arguments, const Factor& factor, const Role& role) {
   const QuantizedView& q = factor.view;
   if (factor.prepacked) return prepacked_operand(arguments, q, role);
   const Block block = q.scheme.block;
   const int64_t rows = matrix_rows(q.shape);
   const bool batched = role.batched && q.shape.rank() > 2;
   QuantizedLayout layout = quantized_layout(q.shape, q.scheme);
-  formats::Operand result{.format = q.scheme.format};
+  problem::Operand result{.format = q.scheme.format};
   if (holds_values(factor)) layout.data.dtype = result.values = q.data.dtype;
 
   const bool turned =
       role.weight && !formats::is_packed(result.format) && q.data.shape == q.shape && is_transposed(q.data);
   if (turned) {
     const TensorView stored = transposed(q.data);
-    const formats::Matrix columns =
+    const problem::Matrix columns =
         arguments.rows(role.names.data, stored, {layout.data.dtype, stored.shape}, role.access);
     result.data = {columns.data, 1};
     result.column_bytes = columns.row_bytes;
@@ -97,17 +99,17 @@ formats::Operand operand(Arguments& arguments, const Factor& factor, const Role&
     result.data = arguments.rows(role.names.data, q.data, layout.data, role.access);
   }
   if (batched)
-    result.batch_bytes = turned ? result.column_bytes * q.shape.back() : result.data.row_bytes * rows;
+    result.matrix_bytes = turned ? result.column_bytes * q.shape.back() : result.data.row_bytes * rows;
   if (factor.plain) return result;
 
-  result.row_shift = shift_of(block.rows);
-  result.column_shift = shift_of(block.columns);
-  if (batched && block.rows > 0) result.batch_scale_rows = formats::ceil_div(rows, block.rows);
+  result.log2_block_rows = log2_of(block.rows);
+  result.log2_block_columns = log2_of(block.columns);
+  if (batched && block.rows > 0) result.matrix_scale_rows = formats::ceil_div(rows, block.rows);
   result.scale_grid = Geometry(q.shape, q.scheme).scale_grid;
-  const formats::Scales scales = arguments.scales(role.names, q, layout, role.access);
-  const formats::Array offset = arguments.offset(role.names, q, layout, role.access);
+  const problem::Scales scales = arguments.scales(role.names, q, layout, role.access);
+  const problem::Array offset = arguments.offset(role.names, q, layout, role.access);
   result.scale = scales.scale;
-  result.shift = offset ? offset : scales.zero_point;
+  result.offset = offset ? offset : scales.zero_point;
   result.global_scale = scales.global_scale;
   return result;
 }

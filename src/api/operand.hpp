@@ -6,13 +6,13 @@
 #include <string>
 
 #include "api/arguments.hpp"
-#include "narrowcast/formats/linear_problem.hpp"
 #include "narrowcast/linear.hpp"
+#include "narrowcast/problem/linear.hpp"
 
 namespace narrowcast::api {
 
 bool holds_values(const Factor& factor);
-bool is_shifted(const Factor& factor);
+bool has_offset(const Factor& factor);
 std::string describe(const Factor& factor);
 
 // These count in a valid shape.
@@ -25,15 +25,15 @@ struct PrepackedParts {
   uint64_t words;
   uint64_t scales;
   DType scale_dtype;
-  DType shift_dtype;
+  DType offset_dtype;  // int32 for zero points
   bool two_level;
 
-  PrepackedParts(const Dims& shape, const Scheme& scheme, DType offset_dtype);
+  PrepackedParts(const Dims& shape, const Scheme& scheme, DType float_offset);
 
   size_t scales_at() const { return 4 * words; }
-  size_t shifts_at() const { return scales_at() + scales * size_of(scale_dtype); }
+  size_t offsets_at() const { return scales_at() + scales * size_of(scale_dtype); }
   size_t global_scale_at() const {
-    return shifts_at() + (shift_dtype == DType::none ? 0 : scales * size_of(shift_dtype));
+    return offsets_at() + (offset_dtype == DType::none ? 0 : scales * size_of(offset_dtype));
   }
   size_t bytes() const { return global_scale_at() + (two_level ? sizeof(float) : 0); }
 };
@@ -45,6 +45,6 @@ struct Role {
   Access access = Access::read;
 };
 
-formats::Operand operand(Arguments& arguments, const Factor& factor, const Role& role);
+problem::Operand operand(Arguments& arguments, const Factor& factor, const Role& role);
 
 }  // namespace narrowcast::api

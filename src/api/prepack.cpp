@@ -4,8 +4,7 @@
 #include "api/geometry.hpp"
 #include "api/message.hpp"
 #include "api/operand.hpp"
-#include "narrowcast/formats/scalar.hpp"
-#include "narrowcast/plan/linear.hpp"
+#include "matmul/run.hpp"
 
 namespace narrowcast {
 namespace {
@@ -36,15 +35,15 @@ Status move(const Context& context, const QuantizedView& plain, const PrepackedV
   const api::Role from{api::kWeightNames, true, true, Access::read};
   const api::Role to{api::kOutputNames, true, true, Access::write};
   const api::PrepackedParts parts(packed.shape, packed.scheme, packed.offset_dtype);
-  const formats::PrepackProblem problem{.unpack = unpack,
-                                        .batches = static_cast<uint32_t>(api::batch_count(plain.shape)),
-                                        .n = static_cast<uint32_t>(api::matrix_rows(plain.shape)),
-                                        .k = static_cast<uint32_t>(plain.shape.back()),
-                                        .words = parts.words,
-                                        .scales = parts.scales,
-                                        .bytes = parts.bytes(),
-                                        .plain = api::operand(arguments, plain, unpack ? to : from),
-                                        .packed = api::operand(arguments, packed, unpack ? from : to)};
+  const problem::Prepack problem{.unpack = unpack,
+                                 .batches = static_cast<uint32_t>(api::batch_count(plain.shape)),
+                                 .n = static_cast<uint32_t>(api::matrix_rows(plain.shape)),
+                                 .k = static_cast<uint32_t>(plain.shape.back()),
+                                 .words = parts.words,
+                                 .scales = parts.scales,
+                                 .bytes = parts.bytes(),
+                                 .plain = api::operand(arguments, plain, unpack ? to : from),
+                                 .packed = api::operand(arguments, packed, unpack ? from : to)};
   NC_RETURN_IF_ERROR(arguments.finish());
   return api::dispatch(context, problem);
 }
@@ -56,10 +55,9 @@ size_t prepacked_size(const PrepackedView& view) {
 }
 
 bool prepack_helps(const DeviceFacts& facts, const Scheme& scheme, DType offset_dtype) {
-  const DType shift = scheme.zero_point ? DType::int32 : offset_dtype;
-  return facts.hopper &&
-         plan::decoding_for(scheme.format, scheme.block.columns, formats::scale_dtype(scheme.scale_format),
-                            shift) != kernels::sm90::Decoding::none;
+  matmul::FamilySet usable;
+  return matmul::families_in_use(facts, usable).ok() &&
+         matmul::wants_prepacked(scheme, scheme.zero_point || offset_dtype != DType::none, usable);
 }
 
 Status prepack(const Context& context, const QuantizedView& w, const PrepackedView& out) {

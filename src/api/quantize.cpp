@@ -1,15 +1,16 @@
 // quantize, its fused forms, and the two operations that are halves of it: amax and cast.
 #include <algorithm>
 
+#include "api/activation.hpp"
 #include "api/arguments.hpp"
 #include "api/dispatch.hpp"
 #include "api/geometry.hpp"
 #include "api/message.hpp"
 #include "narrowcast/formats/element.hpp"
-#include "narrowcast/formats/problem.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "narrowcast/operations.hpp"
 #include "narrowcast/plan/plan.hpp"
+#include "narrowcast/problem/quantize.hpp"
 
 namespace narrowcast {
 namespace {
@@ -18,9 +19,8 @@ using api::Access;
 using api::Arguments;
 using api::invalid;
 using formats::BlockKind;
-using formats::QuantizeProblem;
 
-QuantizeProblem problem_of(const Dims& shape, const Scheme& scheme) {
+problem::Quantize problem_of(const Dims& shape, const Scheme& scheme) {
   const api::Geometry geometry(shape, scheme);
   return {.scheme = scheme,
           .x = {.rows = geometry.rows, .columns = geometry.columns},
@@ -28,12 +28,12 @@ QuantizeProblem problem_of(const Dims& shape, const Scheme& scheme) {
           .scale_grid = geometry.scale_grid};
 }
 
-void take_input(Arguments& arguments, const TensorView& x, formats::Source& source) {
+void take_input(Arguments& arguments, const TensorView& x, problem::Source& source) {
   source.values = arguments.float_rows("x", x, x.shape, Access::read);
   source.dtype = x.dtype;
 }
 
-void take_input(Arguments& arguments, const QuantizedView& x, formats::Source& source) {
+void take_input(Arguments& arguments, const QuantizedView& x, problem::Source& source) {
   if (!formats::is_fp8(x.scheme.format) || x.scheme.block != Block::tensor() || x.offset.present()) {
     return arguments.fail(
         invalid("x is ", x.scheme.format, " in blocks of ", x.scheme.block,
@@ -44,7 +44,7 @@ void take_input(Arguments& arguments, const QuantizedView& x, formats::Source& s
   constexpr api::PartNames kNames{"x.data", "x.scale", "x.zero_point", "x.global_scale", "x.offset"};
   source.values = arguments.rows(kNames.data, x.data, layout.data, Access::read);
   source.dtype = x.data.dtype;
-  const formats::Scales scales = arguments.scales(kNames, x, layout, Access::read);
+  const problem::Scales scales = arguments.scales(kNames, x, layout, Access::read);
   source.scale = scales.scale;
   source.global_scale = scales.global_scale;
 }
@@ -63,19 +63,19 @@ struct Gated {
   Dims shape;
 };
 
-void take_y(Arguments& arguments, const TensorView& y, const Dims& shape, formats::Source& source) {
+void take_y(Arguments& arguments, const TensorView& y, const Dims& shape, problem::Source& source) {
   source.keeps_y = y.present();
   if (y.present()) source.y = arguments.rows("y_out", y, {source.dtype, shape}, Access::write);
 }
 
-void take_input(Arguments& arguments, const Normalized& input, formats::Source& source) {
+void take_input(Arguments& arguments, const Normalized& input, problem::Source& source) {
   const RmsNormOptions& options = input.options;
   take_input(arguments, input.x, source);
   if (!(options.eps >= 0)) arguments.fail(invalid("eps is ", options.eps, "; it must be 0 or more"));
   if (input.weight.dtype != DType::fp32 && input.weight.dtype != source.dtype)
     arguments.fail(
         invalid("weight is ", input.weight.dtype, "; it must be fp32 or the type of x, ", source.dtype));
-  source.producer = formats::Producer::norm;
+  source.prologue = problem::Prologue::norm;
   source.weight = arguments.float_array("weight", input.weight, {.shape = {source.columns}, .strides = {1}},
                                         Access::read);
   source.weight_offset =
@@ -89,12 +89,12 @@ void take_input(Arguments& arguments, const Normalized& input, formats::Source& 
   take_y(arguments, options.y_out, input.shape, source);
 }
 
-void take_input(Arguments& arguments, const Gated& input, formats::Source& source) {
+void take_input(Arguments& arguments, const Gated& input, problem::Source& source) {
   take_input(arguments, input.x, source);
-  if (name(input.options.activation).empty())
-    arguments.fail(invalid("the activation is none of Activation's values"));
-  source.producer = formats::Producer::gate;
+  arguments.fail(api::check_activation(input.options.activation, input.options.swiglu, true));
+  source.prologue = problem::Prologue::gate;
   source.activation = input.options.activation;
+  source.swiglu = input.options.swiglu;
   take_y(arguments, input.options.y_out, input.shape, source);
 }
 
@@ -146,7 +146,7 @@ Status check_combination(const Scheme& scheme, const QuantizeOptions& options) {
 // One output, and the static value that is copied to it. Where they are the same view nothing is written.
 void take_scale_part(Arguments& arguments, std::string_view given_name, const TensorView& given,
                      std::string_view out_name, const TensorView& out, const TensorLayout& layout,
-                     formats::Array& given_array, formats::Array& out_array) {
+                     problem::Array& given_array, problem::Array& out_array) {
   if (given.present()) given_array = arguments.array(given_name, given, layout, Access::read);
   const bool in_place = given.present() && given.data == out.data;
   out_array = arguments.array(out_name, out, layout, in_place ? Access::read : Access::write);
@@ -154,7 +154,7 @@ void take_scale_part(Arguments& arguments, std::string_view given_name, const Te
 }
 
 void take_options(Arguments& arguments, const QuantizedView& q, const QuantizeOptions& options,
-                  QuantizeProblem& problem) {
+                  problem::Quantize& problem) {
   problem.scale_value = options.scale_value;
   if (options.amax.present()) {
     const Block block = q.scheme.two_level() ? Block::tensor() : q.scheme.block;
@@ -166,13 +166,13 @@ void take_options(Arguments& arguments, const QuantizedView& q, const QuantizeOp
         "channel_scale", options.channel_scale, {.shape = {q.shape.back()}, .strides = {1}}, Access::read);
   }
   if (options.num_rows.present()) {
-    const formats::Array count =
+    const problem::Array count =
         arguments.array("num_rows", options.num_rows, {DType::int32, {1}, {1}}, Access::read);
     problem.x.num_rows = reinterpret_cast<const int32_t*>(count.data);
   }
 }
 
-Status run(const Context& context, Arguments& arguments, const QuantizeProblem& problem, size_t workspace) {
+Status run(const Context& context, Arguments& arguments, const problem::Quantize& problem, size_t workspace) {
   if (context.device.is_gpu()) arguments.workspace(context.workspace, workspace);
   NC_RETURN_IF_ERROR(arguments.finish());
   return api::dispatch(context, problem);
@@ -188,7 +188,7 @@ Status quantize_any(const Context& context, const Input& x, const QuantizedView&
   if (q.offset.present()) return invalid("out has an offset, which quantize does not write; leave it out");
 
   const QuantizedLayout layout = quantized_layout(x.shape, q.scheme);
-  QuantizeProblem problem = problem_of(x.shape, q.scheme);
+  problem::Quantize problem = problem_of(x.shape, q.scheme);
   const api::PartNames& names = api::kOutputNames;
   Arguments arguments;
   take_input(arguments, x, problem.x);
@@ -250,7 +250,7 @@ Status gated_quantize(const Context& context, const TensorView& x, const Quantiz
 Status amax(const Context& context, const TensorView& x, Block block, const TensorView& out) {
   const Scheme scheme{.block = block};
   NC_RETURN_IF_ERROR(validate(x.shape, scheme));
-  QuantizeProblem problem = problem_of(x.shape, scheme);
+  problem::Quantize problem = problem_of(x.shape, scheme);
   problem.amax_only = true;
   Arguments arguments;
   take_input(arguments, x, problem.x);
@@ -262,10 +262,10 @@ Status cast(const Context& context, const TensorView& x, Format format, const Te
             const CastOptions& options) {
   const Scheme scheme{.format = format};
   NC_RETURN_IF_ERROR(validate(x.shape, scheme));
-  if (!options.saturate && !formats::is_fp8(format) && format != Format::hif8) {
+  if (!options.saturate && !formats::has_nan(format)) {
     return invalid("saturate is off, but ", format, " has no infinity or NaN to overflow to; leave it on");
   }
-  QuantizeProblem problem = problem_of(x.shape, scheme);
+  problem::Quantize problem = problem_of(x.shape, scheme);
   problem.scale_value = 1;
   problem.saturate = options.saturate;
   Arguments arguments;

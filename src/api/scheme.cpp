@@ -64,7 +64,8 @@ Status validate_zero_point(const Scheme& scheme) {
 }  // namespace
 
 std::string_view name(Format format) {
-  return name_in(format, {"e4m3", "e4m3fnuz", "e5m2", "int8", "int4", "e2m1", "hif8"});
+  const char* text = formats::facts_of(format).name;
+  return text == nullptr ? "" : text;
 }
 
 std::string_view name(ScaleFormat format) {
@@ -84,7 +85,7 @@ std::string_view name(DType dtype) {
 }
 
 Status validate(const Scheme& scheme) {
-  if (scheme.format > Format::hif8 || scheme.scale_format > ScaleFormat::e8m0 || scheme.pow2 > Pow2::even ||
+  if (name(scheme.format).empty() || scheme.scale_format > ScaleFormat::e8m0 || scheme.pow2 > Pow2::even ||
       scheme.rounding > Rounding::toward_zero || scheme.scale_layout > ScaleLayout::tiled_amd) {
     return invalid(
         "a field of the scheme holds a value outside its enumeration; use the names in scheme.hpp");
@@ -99,7 +100,8 @@ Status validate(const Scheme& scheme) {
   if (scheme.scale_format == ScaleFormat::e8m0 && scheme.pow2 == Pow2::none) {
     return invalid("scale_format e8m0 holds only powers of two; set pow2 to up, floor or even");
   }
-  if (scheme.pow2 == Pow2::even && (integer || scheme.format == Format::hif8)) {
+  if (scheme.pow2 == Pow2::even &&
+      formats::facts_of(scheme.format).encoding != formats::Encoding::minifloat) {
     return invalid("pow2 even needs a fixed mantissa width, which ", scheme.format,
                    " lacks; use up or floor");
   }

@@ -4,15 +4,14 @@
 #include <cmath>
 #include <cstdint>
 
+#include "cpu_ref/activation.hpp"
 #include "cpu_ref/loops.hpp"
-#include "cpu_ref/producers.hpp"
 #include "cpu_ref/reference.hpp"
 
 namespace narrowcast::cpu_ref {
 namespace {
 
-using formats::LinearProblem;
-using formats::Operand;
+using problem::Operand;
 
 constexpr uint32_t kSide = 16;   // rows of each operand that are decoded together
 constexpr uint32_t kDepth = 16;  // which divides every block's width
@@ -41,16 +40,16 @@ Square dequantized(const Operand& operand, uint32_t batch, formats::Cell first, 
     const uint64_t index = operand.scale_index(batch, {row, first.column});
     const double scale = (operand.scale ? double{read_float(operand.scale, index)} : 1.0) *
                          read_global_scale(operand.global_scale);
-    const double shift = operand.shift ? operand.shift_sign() * read_float(operand.shift, index) : 0;
+    const double offset = operand.offset ? operand.offset_sign() * read_float(operand.offset, index) : 0;
     for (uint32_t column = first.column; column < std::min(first.column + kDepth, end.column); ++column)
       values[column - first.column][row - first.row] =
-          (code_value(operand, batch, {row, column}) + shift) * scale;
+          (code_value(operand, batch, {row, column}) + offset) * scale;
   }
   return values;
 }
 
 // Indexed by token, then channel.
-Square sums(const LinearProblem& problem, const Operand& w, uint32_t batch, uint32_t token,
+Square sums(const problem::Linear& problem, const Operand& w, uint32_t batch, uint32_t token,
             uint32_t channel) {
   Square result{};
   for (uint32_t k = 0; k < problem.k; k += kDepth) {
@@ -65,27 +64,29 @@ Square sums(const LinearProblem& problem, const Operand& w, uint32_t batch, uint
   return result;
 }
 
-double biased(const formats::Weight& w, double sum, uint32_t channel) {
+double biased(const problem::Weight& w, double sum, uint32_t channel) {
   return sum * w.multiplier + (w.bias ? read_float(w.bias, channel) : 0);
 }
 
-uint32_t output_bits(const LinearProblem& problem, float value, uint32_t channel) {
+uint32_t output_bits(const problem::Linear& problem, float value, uint32_t channel) {
   if (!formats::holds_codes(problem.out_dtype)) return formats::from_float(problem.out_dtype, value);
-  const auto of_channel = [channel](const formats::ChannelValues& values) {
+  const auto of_channel = [channel](const problem::ChannelValues& values) {
     return values.array ? read_float(values.array, channel * values.stride) : values.value;
   };
   return formats::encode(formats::format_of(problem.out_dtype),
                          value / of_channel(problem.out_scale) + of_channel(problem.out_offset));
 }
 
-void write_square(const LinearProblem& problem, uint32_t batch, uint32_t token, uint32_t channel) {
+void write_square(const problem::Linear& problem, uint32_t batch, uint32_t token, uint32_t channel) {
   const Square gate = sums(problem, problem.w[0], batch, token, channel);
   const Square up = problem.gated ? sums(problem, problem.w[1], batch, token, channel) : Square{};
   for (uint32_t i = 0; i < std::min(kSide, problem.m - token); ++i) {
-    const formats::Array row{problem.out.row(batch * problem.m + token + i), problem.out_dtype};
+    const problem::Array row{problem.out.row(batch * problem.out_matrix_rows + token + i), problem.out_dtype};
     for (uint32_t j = 0; j < std::min(kSide, problem.n - channel); ++j) {
-      double value = activated(problem.activation, biased(problem.w[0], gate[i][j], channel + j));
-      if (problem.gated) value *= biased(problem.w[1], up[i][j], channel + j);
+      const double first = biased(problem.w[0], gate[i][j], channel + j);
+      const double value = problem.gated ? gated(problem.activation, problem.swiglu, first,
+                                                 biased(problem.w[1], up[i][j], channel + j))
+                                         : activated(problem.activation, problem.swiglu, first);
       write_bits(row, channel + j, output_bits(problem, static_cast<float>(value), channel + j));
     }
   }
@@ -93,7 +94,7 @@ void write_square(const LinearProblem& problem, uint32_t batch, uint32_t token, 
 
 }  // namespace
 
-void run(const Context& context, const LinearProblem& problem) {
+void run(const Context& context, const problem::Linear& problem) {
   const auto across = static_cast<uint32_t>(formats::ceil_div(problem.n, kSide));
   for_each_row(context, across, int64_t{problem.batches} * problem.m * problem.k, [&](uint32_t column) {
     for (uint32_t batch = 0; batch < problem.batches; ++batch) {

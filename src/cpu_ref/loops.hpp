@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "narrowcast/context.hpp"
-#include "narrowcast/formats/operands.hpp"
 #include "narrowcast/formats/scalar.hpp"
+#include "narrowcast/formats/table.hpp"
+#include "narrowcast/problem/operands.hpp"
 
 namespace narrowcast::cpu_ref {
 
@@ -54,8 +56,9 @@ void with_constant(T value, Body body) {
 
 template <class Body>
 void with_format(Format format, Body body) {
-  with_constant<Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8, Format::int4, Format::e2m1,
-                Format::hif8>(format, body);
+  [&]<int... Index>(std::integer_sequence<int, Index...>) {
+    with_constant<static_cast<Format>(Index)...>(format, body);
+  }(std::make_integer_sequence<int, formats::kFormatCount>());
 }
 
 template <class T>
@@ -70,25 +73,25 @@ void write(void* address, T value) {
   std::memcpy(address, &value, sizeof(T));
 }
 
-NC_INLINE uint32_t read_bits(const formats::Array& array, uint64_t index) {
+NC_INLINE uint32_t read_bits(const problem::Array& array, uint64_t index) {
   if (size_of(array.dtype) == 4) return read<uint32_t>(array.at(index));
   return size_of(array.dtype) == 2 ? read<uint16_t>(array.at(index)) : read<uint8_t>(array.at(index));
 }
 
-NC_INLINE void write_bits(const formats::Array& array, uint64_t index, uint32_t bits) {
+NC_INLINE void write_bits(const problem::Array& array, uint64_t index, uint32_t bits) {
   if (size_of(array.dtype) == 4) return write(array.at(index), bits);
   if (size_of(array.dtype) == 2) return write(array.at(index), static_cast<uint16_t>(bits));
   write(array.at(index), static_cast<uint8_t>(bits));
 }
 
-NC_INLINE float read_float(const formats::Array& array, uint64_t index) {
+NC_INLINE float read_float(const problem::Array& array, uint64_t index) {
   return formats::to_float(array.dtype, read_bits(array, index));
 }
 
-inline float read_global_scale(const formats::Array& array) { return array ? read<float>(array.data) : 1.0F; }
+inline float read_global_scale(const problem::Array& array) { return array ? read<float>(array.data) : 1.0F; }
 
 // Zeroes the cells of a one-byte layout that hold no scale.
-inline void write_padding(const formats::Array& scales, const formats::ScaleGrid& grid) {
+inline void write_padding(const problem::Array& scales, const formats::ScaleGrid& grid) {
   if (!formats::is_tiled(grid.layout)) return;
   for (uint32_t row = 0; row < grid.padded_rows; ++row) {
     for (uint32_t column = row < grid.rows ? grid.columns : 0; column < grid.padded_columns; ++column) {

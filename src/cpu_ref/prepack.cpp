@@ -8,10 +8,9 @@
 namespace narrowcast::cpu_ref {
 namespace {
 
-using formats::Array;
-using formats::PrepackProblem;
+using problem::Array;
 
-void move_codes(const PrepackProblem& problem, uint32_t batch, uint32_t row) {
+void move_codes(const problem::Prepack& problem, uint32_t batch, uint32_t row) {
   const formats::UnitOrder order{problem.plain.format};
   const bool packed = formats::is_packed(order.format);
   for (uint32_t column = 0; column < problem.k; column += packed ? 2 : 1) {
@@ -28,7 +27,7 @@ void move_codes(const PrepackProblem& problem, uint32_t batch, uint32_t row) {
   }
 }
 
-void move(const PrepackProblem& problem, const Array& plain, uint64_t at, const Array& packed,
+void move(const problem::Prepack& problem, const Array& plain, uint64_t at, const Array& packed,
           uint64_t place) {
   if (!plain) return;
   std::memcpy(problem.unpack ? plain.at(at) : packed.at(place),
@@ -37,19 +36,19 @@ void move(const PrepackProblem& problem, const Array& plain, uint64_t at, const 
 
 }  // namespace
 
-void run(const Context& /*context*/, const PrepackProblem& problem) {
-  const formats::Operand& plain = problem.plain;
-  const formats::Operand& packed = problem.packed;
+void run(const Context& /*context*/, const problem::Prepack& problem) {
+  const problem::Operand& plain = problem.plain;
+  const problem::Operand& packed = problem.packed;
   if (!problem.unpack) std::fill_n(packed.data.data, problem.bytes, std::byte{0});
   move(problem, plain.global_scale, 0, packed.global_scale, 0);
   for (uint32_t batch = 0; batch < problem.batches; ++batch) {
     for (uint32_t row = 0; row < problem.n; ++row) {
       move_codes(problem, batch, row);
       for (uint32_t group = 0; group < plain.scale_grid.columns; ++group) {
-        const formats::Cell cell{row, group << plain.column_shift};
+        const formats::Cell cell{row, group << plain.log2_block_columns};
         move(problem, plain.scale, plain.scale_index(batch, cell), packed.scale,
              packed.scale_index(batch, cell));
-        move(problem, plain.shift, plain.scale_index(batch, cell), packed.shift,
+        move(problem, plain.offset, plain.scale_index(batch, cell), packed.offset,
              packed.scale_index(batch, cell));
       }
     }

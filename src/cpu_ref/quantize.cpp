@@ -6,7 +6,7 @@
 #include <span>
 
 #include "cpu_ref/loops.hpp"
-#include "cpu_ref/producers.hpp"
+#include "cpu_ref/prologue.hpp"
 #include "cpu_ref/reference.hpp"
 #include "cpu_ref/scales.hpp"
 #include "narrowcast/formats/element.hpp"
@@ -16,7 +16,6 @@ namespace {
 
 using formats::BlockKind;
 using formats::Cell;
-using formats::QuantizeProblem;
 
 struct Region {
   uint32_t row_begin;
@@ -26,7 +25,7 @@ struct Region {
 };
 
 void read_values(const Input& x, Cell first, std::span<float> values) {
-  if (x.producer != formats::Producer::none) return x.produce(first, values);
+  if (x.prologue != problem::Prologue::none) return x.compute(first, values);
   std::byte* row = x.values.row(first.row);
   with_constant<DType::fp32, DType::fp16, DType::bf16, DType::e4m3, DType::e4m3fnuz, DType::e5m2>(
       x.dtype, [=](auto dtype) {
@@ -71,7 +70,7 @@ Range measure(const Input& x, const Region& region) {
   return range;
 }
 
-void write_codes(const QuantizeProblem& problem, const Input& x, const Region& region,
+void write_codes(const problem::Quantize& problem, const Input& x, const Region& region,
                  const BlockScale& scale) {
   if (problem.amax_only) return;
   const Scheme& scheme = problem.scheme;
@@ -102,7 +101,7 @@ void write_codes(const QuantizeProblem& problem, const Input& x, const Region& r
 
 class Quantizer {
  public:
-  Quantizer(const Context& context, const QuantizeProblem& problem)
+  Quantizer(const Context& context, const problem::Quantize& problem)
       : context_(context), problem_(problem), x_{problem.x}, rows_(x_.rows) {
     if (x_.num_rows != nullptr) rows_ = std::clamp<int64_t>(*x_.num_rows, 0, x_.rows);
     x_.prepare(context, rows_);
@@ -180,7 +179,7 @@ class Quantizer {
   template <class Measure>
   BlockScale choose_scale(Cell cell, Measure measured) const {
     const uint64_t offset = problem_.scale_grid.offset(cell);
-    const formats::Scales& given = problem_.given;
+    const problem::Scales& given = problem_.given;
     BlockScale scale;
     if (problem_.scale_value) {
       scale = {formats::bits_of(*problem_.scale_value), *problem_.scale_value};
@@ -199,7 +198,7 @@ class Quantizer {
   }
 
   const Context& context_;
-  const QuantizeProblem& problem_;
+  const problem::Quantize& problem_;
   Input x_;
   uint32_t rows_;
   float global_scale_ = 1;
@@ -207,7 +206,7 @@ class Quantizer {
 
 }  // namespace
 
-void run(const Context& context, const QuantizeProblem& problem) {
+void run(const Context& context, const problem::Quantize& problem) {
   const IeeeMode mode;
   Quantizer(context, problem).run();
 }

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "narrowcast/context.hpp"
-#include "narrowcast/formats/linear_problem.hpp"
-#include "narrowcast/formats/problem.hpp"
+#include "narrowcast/problem/linear.hpp"
+#include "narrowcast/problem/quantize.hpp"
 
 namespace narrowcast::cpu_ref {
 
-void run(const Context& context, const formats::QuantizeProblem& problem);
-void run(const Context& context, const formats::DequantizeProblem& problem);
-void run(const Context& context, const formats::CopyScalesProblem& problem);
-void run(const Context& context, const formats::FnuzCodesProblem& problem);
-void run(const Context& context, const formats::LinearProblem& problem);
-void run(const Context& context, const formats::PrepackProblem& problem);
+void run(const Context& context, const problem::Quantize& problem);
+void run(const Context& context, const problem::Dequantize& problem);
+void run(const Context& context, const problem::CopyScales& problem);
+void run(const Context& context, const problem::FnuzCodes& problem);
+void run(const Context& context, const problem::Linear& problem);
+void run(const Context& context, const problem::Prepack& problem);
 
 }  // namespace narrowcast::cpu_ref

@@ -26,7 +26,7 @@ float power_of_two_scale(const Scheme& scheme, float amax) {
   if (scheme.pow2 == Pow2::up) {
     scale = power_above(amax / code_max);
   } else {
-    const int mantissa_bits = formats::minifloat(scheme.format).mantissa_bits;
+    const int mantissa_bits = formats::facts_of(scheme.format).minifloat.mantissa_bits;
     const double half_step =
         scheme.pow2 == Pow2::even ? std::ldexp(power_below(amax), -mantissa_bits - 1) : 0;
     scale = power_below(amax + half_step) / power_below(code_max);

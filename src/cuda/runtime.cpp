@@ -49,7 +49,7 @@ Status query_facts(int device, DeviceFacts& facts) {
            // Asked of the code, not the card: code for an older target does not wait for its predecessor.
            .dependent_launch = code.ptxVersion >= 90,
            .fp8_matrix = code.ptxVersion >= 89,
-           .hopper = kHasHopper && number == "90"};
+           .hopper = number == "90" && kBuild.architectures.find("sm_90a") != std::string_view::npos};
   return {};
 }
 

@@ -1,20 +1,17 @@
 #include "gpu/backend.hpp"
 
-#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "gpu/launch.hpp"
 #include "gpu/runtime.hpp"
-#include "narrowcast/plan/linear.hpp"
 #include "narrowcast/plan/plan.hpp"
 
 namespace narrowcast {
 namespace {
-
-using gpu::LaunchRequest;
 
 // Asks about each device on its first use, since asking creates a context on it.
 class Devices {
@@ -57,39 +54,12 @@ class Devices {
   std::mutex mutex_;
 };
 
-const plan::Choices& choices_of(const Context& context) {
-  static constexpr plan::Choices kDefault;
-  return context.choices != nullptr ? *context.choices : kDefault;
-}
-
-LaunchRequest request_for(const Context& context, const DeviceFacts& facts) {
-  return {.device = context.device.index,
-          .stream = context.stream,
-          .dependent = facts.dependent_launch && !choices_of(context).plain_launch};
-}
-
-template <class Args>
-Status launch_all(const Context& context, const DeviceFacts& facts, plan::Launch<Args> launch,
-                  const void* (*handle_of)(size_t) = gpu::kernel) {
-  LaunchRequest request = request_for(context, facts);
-  request.kernel = handle_of(launch.instance);
-  request.args = &launch.args;
-  request.threads = launch.threads;
-  const plan::Choices& choices = choices_of(context);
-  const uint64_t limit = plan::blocks_per_launch(launch.threads, choices);
-  for (kernels::Grid& grid = launch.args.grid; grid.first_block < grid.blocks; grid.first_block += limit) {
-    if (choices.launched != nullptr) choices.launched->push_back(launch.instance);
-    request.blocks = static_cast<uint32_t>(std::min(limit, grid.blocks - grid.first_block));
-    NC_RETURN_IF_ERROR(gpu::launch(request));
-  }
-  return {};
-}
-
 template <class Problem>
 Status run_one(const Context& context, const Problem& problem) {
   const DeviceFacts* facts = nullptr;
   NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
-  return launch_all(context, *facts, plan::make(problem, *facts, choices_of(context)));
+  const auto launch = plan::make(problem, *facts, gpu::choices_of(context));
+  return gpu::launch_all(context, *facts, launch, gpu::kernel(launch.instance));
 }
 
 }  // namespace
@@ -106,66 +76,36 @@ Status gpu_facts(int index, DeviceFacts& facts) {
 
 namespace gpu {
 
-Status run(const Context& context, const formats::QuantizeProblem& problem) {
+Status find_facts(int device, const DeviceFacts*& facts) { return Devices::get().find(device, facts); }
+
+const plan::Choices& choices_of(const Context& context) {
+  static constexpr plan::Choices kDefault;
+  return context.choices != nullptr ? *context.choices : kDefault;
+}
+
+LaunchRequest request_for(const Context& context, const DeviceFacts& facts) {
+  return {.device = context.device.index,
+          .stream = context.stream,
+          .dependent = facts.dependent_launch && !choices_of(context).plain_launch};
+}
+
+Status run(const Context& context, const problem::Quantize& problem) {
   const DeviceFacts* facts = nullptr;
   NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
   const plan::QuantizePlan plan = plan::make(problem, context.workspace.data(), *facts, choices_of(context));
-  for (const auto& step : plan.steps()) NC_RETURN_IF_ERROR(launch_all(context, *facts, step));
+  for (const auto& step : plan.steps())
+    NC_RETURN_IF_ERROR(launch_all(context, *facts, step, kernel(step.instance)));
   return {};
 }
 
-Status run(const Context& context, const formats::DequantizeProblem& problem) {
-  return run_one(context, problem);
-}
-Status run(const Context& context, const formats::CopyScalesProblem& problem) {
-  return run_one(context, problem);
-}
-Status run(const Context& context, const formats::FnuzCodesProblem& problem) {
-  return run_one(context, problem);
-}
+Status run(const Context& context, const problem::Dequantize& problem) { return run_one(context, problem); }
+Status run(const Context& context, const problem::CopyScales& problem) { return run_one(context, problem); }
+Status run(const Context& context, const problem::FnuzCodes& problem) { return run_one(context, problem); }
 
-Status run(const Context& context, const formats::LinearProblem& problem,
-           const std::optional<LinearPlan>& forced) {
+Status run(const Context& context, const problem::Prepack& problem) {
   const DeviceFacts* facts = nullptr;
   NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
-  if (problem.empty()) return {};
-  std::vector<plan::Candidate> all = plan::candidates(problem, *facts);
-  std::optional<LinearPlan> wanted = forced;
-  if (!wanted && context.tuning != nullptr && !context.tuning->empty())
-    wanted = context.tuning->find(plan::tuning_key(problem, *facts), problem.m);
-  auto chosen = std::ranges::find(all, wanted, &plan::Candidate::plan);
-  if (chosen == all.end()) {
-    if (forced) {
-      return {StatusCode::invalid_argument,
-              "the plan " + name(*forced) + " cannot run this product; survey_linear lists those that can"};
-    }
-    chosen = std::ranges::min_element(all, {}, &plan::Candidate::microseconds);
-  }
-  if (chosen->plan.kernel == LinearPlan::Kernel::portable)
-    return launch_all(context, *facts, plan::make_portable(problem, *chosen), portable_kernel);
-  const plan::Choices& choices = choices_of(context);
-  if (choices.launched != nullptr) choices.launched->push_back(chosen->instance);
-  plan::HopperLaunch hopper = plan::make_hopper(problem, *chosen, context.workspace.data(), *facts, choices);
-  return launch_hopper(request_for(context, *facts), hopper);
-}
-
-Status run(const Context& context, const formats::PrepackProblem& problem) {
-  const DeviceFacts* facts = nullptr;
-  NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
-  return launch_all(context, *facts, plan::make_prepack(problem), [](size_t) { return prepack_kernel(); });
-}
-
-Status survey(const Context& context, const formats::LinearProblem& problem, LinearSurvey& survey) {
-  const DeviceFacts* facts = nullptr;
-  NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
-  survey.key = plan::tuning_key(problem, *facts);
-  if (problem.empty()) return {};
-  std::vector<plan::Candidate> all = plan::candidates(problem, *facts);
-  // `run` takes the first of the quickest too.
-  std::ranges::iter_swap(all.begin(), std::ranges::min_element(all, {}, &plan::Candidate::microseconds));
-  std::ranges::sort(all.begin() + 1, all.end(), {}, &plan::Candidate::microseconds);
-  for (const plan::Candidate& candidate : all) survey.plans.push_back(candidate.plan);
-  return {};
+  return launch_all(context, *facts, plan::make(problem), prepack_kernel());
 }
 
 }  // namespace gpu

@@ -19,7 +19,6 @@ int device_count(std::string& why) {
 Status query_facts(int /*device*/, DeviceFacts& /*facts*/) { return {StatusCode::unavailable, kWhy}; }
 Status launch(const LaunchRequest& /*request*/) { return {StatusCode::unavailable, kWhy}; }
 const void* kernel(size_t /*instance*/) { return nullptr; }
-const void* portable_kernel(size_t /*instance*/) { return nullptr; }
 const void* prepack_kernel() { return nullptr; }
 
 }  // namespace narrowcast::gpu

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "narrowcast/context.hpp"
-#include "narrowcast/plan/linear.hpp"
 #include "narrowcast/status.hpp"
 
 namespace narrowcast::gpu {
@@ -27,8 +26,8 @@ struct LaunchRequest {
   uint32_t blocks = 0;
   uint32_t threads = 0;
   bool dependent = false;
-  uint32_t shared_bytes = 0;  // these two are for the Hopper matmuls
-  uint32_t cluster = 1;
+  uint32_t shared_bytes = 0;  // that are allocated at launch
+  uint32_t cluster = 1;       // blocks in each
 };
 
 // Leaves the thread's current device as it was.
@@ -37,12 +36,6 @@ Status launch(const LaunchRequest& request);
 // The handle of an entry of plan::kInstances.
 const void* kernel(size_t instance);
 
-// The same for plan::kPortableInstances.
-const void* portable_kernel(size_t instance);
 const void* prepack_kernel();
-
-// src/cuda/hopper.cpp or no_hopper.cpp defines these. The request gives the device, stream and launch mode.
-extern const bool kHasHopper;
-Status launch_hopper(LaunchRequest request, plan::HopperLaunch& hopper);
 
 }  // namespace narrowcast::gpu

@@ -19,7 +19,7 @@ Launch<Args> over_elements(const Problem& problem, size_t instance, uint32_t row
 
 }  // namespace
 
-Launch<kernels::DequantizeArgs> make(const formats::DequantizeProblem& problem, const DeviceFacts& facts,
+Launch<kernels::DequantizeArgs> make(const problem::Dequantize& problem, const DeviceFacts& facts,
                                      const Choices& choices) {
   const uint32_t rows = problem.rows;
   const uint32_t columns = problem.columns;
@@ -37,17 +37,23 @@ Launch<kernels::DequantizeArgs> make(const formats::DequantizeProblem& problem, 
                                                 facts, choices);
 }
 
-Launch<kernels::CopyScalesArgs> make(const formats::CopyScalesProblem& problem, const DeviceFacts& facts,
+Launch<kernels::CopyScalesArgs> make(const problem::CopyScales& problem, const DeviceFacts& facts,
                                      const Choices& choices) {
   return over_elements<kernels::CopyScalesArgs>(problem, select({Family::copy_scales, 1, 1}, 0, choices),
                                                 problem.to_grid.padded_rows, problem.to_grid.padded_columns,
                                                 facts, choices);
 }
 
-Launch<kernels::FnuzCodesArgs> make(const formats::FnuzCodesProblem& problem, const DeviceFacts& facts,
+Launch<kernels::FnuzCodesArgs> make(const problem::FnuzCodes& problem, const DeviceFacts& facts,
                                     const Choices& choices) {
   return over_elements<kernels::FnuzCodesArgs>(problem, select({Family::fnuz_codes, 8, 1}, 0, choices),
                                                problem.rows, problem.columns, facts, choices);
+}
+
+Launch<kernels::PrepackArgs> make(const problem::Prepack& problem) {
+  const uint64_t blocks =
+      (problem.words + problem.scales + kernels::kPrepackThreads - 1) / kernels::kPrepackThreads;
+  return {.threads = kernels::kPrepackThreads, .args = {.grid = {.blocks = blocks}, .problem = problem}};
 }
 
 }  // namespace narrowcast::plan

@@ -17,26 +17,25 @@ namespace {
 
 using formats::BlockKind;
 using formats::ceil_div;
-using formats::Producer;
-using formats::QuantizeProblem;
+using problem::Prologue;
 using Step = QuantizePlan::Step;
 
-int64_t elements(const QuantizeProblem& problem) { return int64_t{problem.x.rows} * problem.x.columns; }
+int64_t elements(const problem::Quantize& problem) { return int64_t{problem.x.rows} * problem.x.columns; }
 
-bool computes_global_scale(const QuantizeProblem& problem) {
+bool computes_global_scale(const problem::Quantize& problem) {
   return problem.scheme.two_level() && !problem.given.global_scale;
 }
 
 // Under one scale a dense tensor is one long row, whatever its width. So is an empty one, whose scale still
 // needs a thread to write it.
-QuantizeProblem flattened(QuantizeProblem problem) {
-  formats::Source& x = problem.x;
+problem::Quantize flattened(problem::Quantize problem) {
+  problem::Source& x = problem.x;
   const int64_t count = elements(problem);
   const bool dense_codes =
       problem.codes.data == nullptr ||
       problem.codes.row_bytes * 8 == int64_t{x.columns} * formats::code_bits(problem.scheme.format);
   const bool dense = x.values.row_bytes == int64_t{x.columns} * size_of(x.dtype) && dense_codes &&
-                     x.num_rows == nullptr && !x.channel_scale && x.producer == Producer::none;
+                     x.num_rows == nullptr && !x.channel_scale && x.prologue == Prologue::none;
   if (count == 0 || (dense && count <= INT32_MAX)) {
     x.rows = 1;
     x.columns = static_cast<uint32_t>(count);
@@ -46,10 +45,10 @@ QuantizeProblem flattened(QuantizeProblem problem) {
 }
 
 // So is a dense tensor of whole groups, whose row-major scales are then one row too.
-QuantizeProblem with_groups_flattened(const QuantizeProblem& problem) {
+problem::Quantize with_groups_flattened(const problem::Quantize& problem) {
   const auto group = static_cast<uint32_t>(problem.scheme.block.columns);
   if (problem.scale_grid.layout != ScaleLayout::row_major || problem.x.columns % group != 0) return problem;
-  QuantizeProblem flat = flattened(problem);
+  problem::Quantize flat = flattened(problem);
   flat.scale_grid = {ScaleLayout::row_major, flat.x.rows, flat.x.columns / group};
   return flat;
 }
@@ -63,8 +62,8 @@ class Planner {
     if (start != nullptr) partials_ = static_cast<uint32_t*>(std::align(16, 1, start, room));
   }
 
-  QuantizePlan plan(QuantizeProblem problem) {
-    if (elements(problem) == 0) problem.x.producer = Producer::none;
+  QuantizePlan plan(problem::Quantize problem) {
+    if (elements(problem) == 0) problem.x.prologue = Prologue::none;
     if (computes_global_scale(problem)) {
       add_global_scale(problem);
       problem.given.global_scale = problem.out.global_scale;
@@ -75,7 +74,7 @@ class Planner {
 
     if (problem.scale_grid.rows == 0 || problem.scale_grid.columns == 0) {
       add_global_scale_copy(problem);
-    } else if (problem.x.producer == Producer::norm) {
+    } else if (problem.x.prologue == Prologue::norm) {
       add_normalized(problem);
     } else if (problem.is_static() || problem.has_block_amax()) {
       add_given(problem);
@@ -93,18 +92,18 @@ class Planner {
   }
 
  private:
-  int pack_width(const QuantizeProblem& problem) const {
+  int pack_width(const problem::Quantize& problem) const {
     return fills_device(elements(problem), facts_) ? 16 : 8;
   }
 
-  bool fits_one_block(const QuantizeProblem& problem) const {
+  bool fits_one_block(const problem::Quantize& problem) const {
     return !choices_.two_pass && problem.x.rows == 1 && problem.x.num_rows == nullptr &&
            problem.x.columns <= 32 * device::kMaxThreads;
   }
 
   // The widest pack that a tuned kernel may use; 0 if it needs what only the general kernel does.
-  static int tuned_width(const QuantizeProblem& problem, Family family) {
-    const formats::Source& x = problem.x;
+  static int tuned_width(const problem::Quantize& problem, Family family) {
+    const problem::Source& x = problem.x;
     const Scheme& scheme = problem.scheme;
     if (x.channel_scale || scheme.zero_point) return 0;
     if (family == Family::partials) return aligned_width(x.values, x.rows, x.columns, 8 * size_of(x.dtype));
@@ -119,28 +118,28 @@ class Planner {
     return input_of(problem) == Input::ragged ? 8 : common_width(problem);
   }
 
-  static int common_width(const QuantizeProblem& problem) {
-    const formats::Source& x = problem.x;
+  static int common_width(const problem::Quantize& problem) {
+    const problem::Source& x = problem.x;
     int width = aligned_width(problem.codes, x.rows, x.columns, formats::code_bits(problem.scheme.format));
-    for (const formats::Matrix& values : {x.values, x.residual, x.y, formats::Matrix{x.weight.data}})
+    for (const problem::Matrix& values : {x.values, x.residual, x.y, problem::Matrix{x.weight.data}})
       width = std::min(width, aligned_width(values, x.rows, x.columns, 8 * size_of(x.dtype)));
     return width;
   }
 
-  static Input input_of(const QuantizeProblem& problem) {
-    const formats::Source& x = problem.x;
-    if (x.producer == Producer::none) return common_width(problem) < 8 ? Input::ragged : Input::aligned;
-    if (x.producer == Producer::gate) return Input::gated;
+  static Input input_of(const problem::Quantize& problem) {
+    const problem::Source& x = problem.x;
+    if (x.prologue == Prologue::none) return common_width(problem) < 8 ? Input::ragged : Input::aligned;
+    if (x.prologue == Prologue::gate) return Input::gated;
     if (problem.is_static() || x.keeps_y || x.weight.dtype != x.dtype || x.weight_offset != 0)
       return Input::aligned;
     return x.adds_residual ? Input::norm_with_residual : Input::norm;
   }
 
-  Step start(const QuantizeProblem& problem, Family family, int width, int packs) const {
+  Step start(const problem::Quantize& problem, Family family, int width, int packs) const {
     return start(problem, family, width, packs, choices_);
   }
 
-  Step start(const QuantizeProblem& problem, Family family, int width, int packs,
+  Step start(const problem::Quantize& problem, Family family, int width, int packs,
              const Choices& choices) const {
     Instance wish{family, width, packs, problem.x.dtype};
     if (family != Family::partials) {
@@ -152,7 +151,8 @@ class Planner {
                   !formats::is_tiled(problem.scale_grid.layout) &&
                   (problem.scheme.pow2 == Pow2::none || wish.scale_format != ScaleFormat::fp32);
     }
-    Step step{select(wish, tuned_width(problem, family), choices), 0, quantize_args(problem)};
+    const bool compiled = !wish.needs_fnuz() || facts_.native_fp8 == Format::e4m3fnuz;
+    Step step{select(wish, compiled ? tuned_width(problem, family) : 0, choices), 0, quantize_args(problem)};
     step.args.partials = partials_;
     step.args.partial_count = partial_count_;
     return step;
@@ -166,7 +166,7 @@ class Planner {
     plan_.add(step);
   }
 
-  void add_groups(const QuantizeProblem& problem) {
+  void add_groups(const problem::Quantize& problem) {
     Step step = start(problem, Family::groups, pack_width(problem), 1);
     const bool grouped = problem.blocks.kind == BlockKind::group;
     const int64_t span = grouped ? problem.scheme.block.columns : problem.x.columns;
@@ -190,7 +190,7 @@ class Planner {
     return true;
   }
 
-  void add_rows(const QuantizeProblem& problem) {
+  void add_rows(const problem::Quantize& problem) {
     const int64_t rows = problem.x.rows;
     const int64_t columns = problem.x.columns;
     const bool few = rows <= facts_.multiprocessors;
@@ -207,7 +207,7 @@ class Planner {
   }
 
   // The block's size sets the order of the sum, so it follows from the row's length alone.
-  void add_normalized(const QuantizeProblem& problem) {
+  void add_normalized(const problem::Quantize& problem) {
     const int64_t needed = ceil_div(problem.x.columns, 16);
     Step step = start(problem, Family::normalized, 8, 2,
                       {.general = choices_.general || needed > device::kMaxThreads});
@@ -218,7 +218,7 @@ class Planner {
     add_with_padding(step);
   }
 
-  void add_tiles(const QuantizeProblem& problem) {
+  void add_tiles(const problem::Quantize& problem) {
     const formats::ScaleGrid& grid = problem.scale_grid;
     Step step = start(problem, Family::tiles, 16, 2);
     step.args.slots_per_row = formats::IndexDivisor(grid.columns);
@@ -226,12 +226,12 @@ class Planner {
   }
 
   // An empty row still has a slot, to write its scale.
-  static void spread_over_elements(Step& step, const QuantizeProblem& problem) {
+  static void spread_over_elements(Step& step, const problem::Quantize& problem) {
     spread(step, problem.x.rows,
            std::max<int64_t>(1, ceil_div(problem.x.columns, kInstances[step.instance].width)));
   }
 
-  void add_given(const QuantizeProblem& problem) {
+  void add_given(const problem::Quantize& problem) {
     const Family family = problem.is_static() ? Family::given_scale : Family::given_amax;
     Step step = start(problem, family, pack_width(problem), 1);
     step.threads = block_threads(256, facts_, choices_);
@@ -240,7 +240,7 @@ class Planner {
   }
 
   // A block on each multiprocessor, with the least work for each thread that covers the tensor.
-  void add_partials(const QuantizeProblem& problem) {
+  void add_partials(const problem::Quantize& problem) {
     const int64_t most = std::min<int64_t>(choices_.partials > 0 ? choices_.partials : facts_.multiprocessors,
                                            kernels::kMaxPartials);
     const int64_t packs_per_block = ceil_div(elements(problem), 8 * most);
@@ -257,16 +257,16 @@ class Planner {
   }
 
   // A problem with one scale and no elements, for a kernel that only writes that scale.
-  static QuantizeProblem scale_alone() { return {.x = {.rows = 1}}; }
+  static problem::Quantize scale_alone() { return {.x = {.rows = 1}}; }
 
   // A global scale is a per-tensor fp32 scale, for codes that reach 448 times as far.
-  void add_global_scale(const QuantizeProblem& problem) {
+  void add_global_scale(const problem::Quantize& problem) {
     if (!problem.amax) {
-      QuantizeProblem values = problem;
+      problem::Quantize values = problem;
       values.codes = {};
       add_partials(flattened(values));
     }
-    QuantizeProblem global = scale_alone();
+    problem::Quantize global = scale_alone();
     global.scheme.code_max = 448 * formats::code_max(problem.scheme);
     global.scheme.amax_limit = problem.scheme.amax_limit;
     global.amax = problem.amax;
@@ -274,9 +274,9 @@ class Planner {
     add_given(global);
   }
 
-  void add_global_scale_copy(const QuantizeProblem& problem) {
+  void add_global_scale_copy(const problem::Quantize& problem) {
     if (!problem.out.global_scale) return;
-    QuantizeProblem copy = scale_alone();
+    problem::Quantize copy = scale_alone();
     copy.given.scale = problem.given.global_scale;
     copy.out.scale = problem.out.global_scale;
     add_given(copy);
@@ -291,7 +291,7 @@ class Planner {
 
 }  // namespace
 
-QuantizePlan make(const QuantizeProblem& problem, std::byte* workspace, const DeviceFacts& facts,
+QuantizePlan make(const problem::Quantize& problem, std::byte* workspace, const DeviceFacts& facts,
                   const Choices& choices) {
   return Planner(workspace, facts, choices).plan(problem);
 }

@@ -19,15 +19,15 @@ int32_t exponent_field_above(float value) {
 }
 
 // The three rules differ only in which mantissas of amax carry into its exponent.
-int32_t pow2_shift(const Scheme& scheme) {
+int32_t pow2_addend(const Scheme& scheme) {
   const int32_t code_max = bits_of(formats::code_max(scheme));
   int32_t carry = 0;
   if (scheme.pow2 == Pow2::up) carry = kMantissa - (code_max & kMantissa);
-  if (scheme.pow2 == Pow2::even) carry = 1 << (22 - formats::minifloat(scheme.format).mantissa_bits);
+  if (scheme.pow2 == Pow2::even) carry = 1 << (22 - formats::facts_of(scheme.format).minifloat.mantissa_bits);
   return carry - ((code_max & ~kMantissa) - bits_of(1));
 }
 
-kernels::ScaleRule scale_rule(const formats::QuantizeProblem& problem) {
+kernels::ScaleRule scale_rule(const problem::Quantize& problem) {
   const Scheme& scheme = problem.scheme;
   const float code_max = formats::code_max(scheme);
   return {
@@ -35,7 +35,7 @@ kernels::ScaleRule scale_rule(const formats::QuantizeProblem& problem) {
       .code_max_reciprocal = 1 / code_max,
       .min_scale = formats::min_scale(scheme),
       .amax_limit = scheme.amax_limit.value_or(formats::largest_finite(DType::fp32)),
-      .pow2_shift = pow2_shift(scheme),
+      .pow2_addend = pow2_addend(scheme),
       .min_exponent_field = exponent_field_above(formats::min_scale(scheme)),
       .max_exponent_field = bits_of(formats::largest_finite(formats::scale_dtype(scheme.scale_format))) >> 23,
       // amax / code_max is subnormal here, so it still rounds to 2^-127 one step past code_max * 2^-127.
@@ -64,7 +64,7 @@ kernels::Padding padding_of(const formats::ScaleGrid& grid) {
 
 }  // namespace
 
-kernels::QuantizeArgs quantize_args(const formats::QuantizeProblem& problem) {
+kernels::QuantizeArgs quantize_args(const problem::Quantize& problem) {
   return {.codes = problem.codes,
           .rule = scale_rule(problem),
           .scale_grid = problem.scale_grid,

@@ -8,7 +8,7 @@
 
 namespace narrowcast::plan {
 
-int aligned_width(const formats::Matrix& matrix, uint32_t rows, uint32_t columns, int element_bits) {
+int aligned_width(const problem::Matrix& matrix, uint32_t rows, uint32_t columns, int element_bits) {
   const uint64_t offsets = reinterpret_cast<uintptr_t>(matrix.data) | (rows > 1 ? matrix.row_bytes : 0);
   for (const int width : {16, 8, 4}) {
     const int access = std::min(16, width * element_bits / 8);

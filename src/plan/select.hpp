@@ -16,7 +16,7 @@ inline bool fills_device(int64_t elements, const DeviceFacts& facts) {
 }
 
 // The most elements that each access to `matrix` may cover, given that it is `columns` wide.
-int aligned_width(const formats::Matrix& matrix, uint32_t rows, uint32_t columns, int element_bits);
+int aligned_width(const problem::Matrix& matrix, uint32_t rows, uint32_t columns, int element_bits);
 
 // The entry with `wish`'s family and types that is nearest to its width and packs, and at most `max_width`
 // wide; without one, the family's general kernel; without that, an entry of another family.

@@ -29,11 +29,13 @@ class Fused : public OnDevice {
  protected:
   Random random{GTEST_FLAG_GET(random_seed) * 16U + device().index};
 
-  void add_producer(Case& call, const std::function<Values(DType, int64_t)>& values) {
+  void add_prologue(Case& call, const std::function<Values(DType, int64_t)>& values) {
     const DType dtype = call.x.dtype;
     const int64_t count = element_count(call.shape);
     if (random.one_in(2)) {
-      call.gate = random.pick({Activation::silu, Activation::silu, Activation::gelu, Activation::gelu_tanh});
+      call.gate = random.pick({Activation::silu, Activation::silu, Activation::gelu, Activation::gelu_tanh,
+                               Activation::relu2, Activation::swiglu});
+      if (call.gate == Activation::swiglu) call.swiglu = {.alpha = 1.702F, .limit = 7, .up_offset = 1};
       call.x = values(dtype, 2 * count);
       return;
     }
@@ -53,7 +55,7 @@ TEST_P(Fused, BytesAreThoseOfItsOwnY) {
     if (call.scheme.two_level() && !call.global_scale) call.global_scale = 0.01F;
     call.amax = call.channel_scale = {};
     const bool extremes = random.one_in(3);
-    add_producer(call, [&](DType dtype, int64_t count) {
+    add_prologue(call, [&](DType dtype, int64_t count) {
       return extremes ? random.values(dtype, count, true) : moderate(random, dtype, count, 4);
     });
     ASSERT_TRUE(quantizes_its_y(device(), call)) << ", case " << done;
@@ -69,7 +71,7 @@ TEST_P(Fused, YIsWithinItsBound) {
               {dtype}};
     if (random.one_in(4)) call.num_rows = 2;
     const float size = random.pick({0.01F, 3.0F, 20.0F});
-    add_producer(call, [&](DType type, int64_t count) { return moderate(random, type, count, size); });
+    add_prologue(call, [&](DType type, int64_t count) { return moderate(random, type, count, size); });
     ASSERT_TRUE(quantizes_its_y(device(), call));
     const Result actual = run_quantize(device(), call);
     const Result expected = run_quantize(Device::cpu(), call);
@@ -80,7 +82,10 @@ TEST_P(Fused, YIsWithinItsBound) {
     const int64_t k = call.shape.back();
     for (int64_t i = 0; i < call.num_rows.value_or(3) * k; ++i) {
       double bound = last_place(dtype, exact[i]) * (dtype == DType::fp32 && !call.gate ? 7.5 : 1);
-      if (call.gate) bound += 0x1p-21 * std::fabs(x[i + i / k * k] * x[i + i / k * k + k]);
+      if (call.gate) {
+        const double up = std::fabs(x[i + i / k * k + k]) + call.swiglu.up_offset;
+        bound += 0x1p-21 * std::max<double>(std::fabs(x[i + i / k * k]) * up, std::fabs(exact[i]));
+      }
       ASSERT_TRUE(y[i] == exact[i] || std::fabs(y[i] - exact[i]) <= bound ||
                   (std::isnan(y[i]) && std::isnan(exact[i])))
           << y[i] << " is not " << exact[i] << " for " << call;
@@ -100,6 +105,18 @@ TEST_P(Fused, TheNormDoesNotDependOnTheKernelOrTheOtherRows) {
       EXPECT_TRUE(same_bytes(run_quantize(device(), call).y, Bytes(whole.begin(), whole.begin() + 2 * k)));
     }
   }
+}
+
+TEST_P(Fused, SwiGluClampsTheGateFromAboveAndTheUpProjectionFromBothSides) {
+  Case call{presets::fp8_token,
+            {1, 6},
+            Values::of(DType::fp32, {100, 100, -100, 1, NAN, 1, 100, -100, 1, 2, 1, NAN})};
+  call.gate = Activation::swiglu;
+  call.swiglu = {.alpha = 1.702F, .limit = 7, .up_offset = 1};
+  const auto near = [](float value) { return ::testing::FloatNear(value, 2e-5F); };
+  EXPECT_THAT(floats_of(DType::fp32, run_quantize(device(), call).y),
+              ::testing::ElementsAre(near(55.999625F), near(-41.999719F), near(0), near(2.5373873F),
+                                     ::testing::IsNan(), ::testing::IsNan()));
 }
 
 TEST_P(Fused, TheNormsWeightMayBeWiderThanItsInput) {

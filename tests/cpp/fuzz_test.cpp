@@ -15,7 +15,9 @@ Dims with_last_size(Dims shape, int64_t size) {
   return shape;
 }
 
-Activation activation(Fuzzer& f) { return f.spoiled(static_cast<Activation>(f.random.between(0, 4))); }
+Activation activation(Fuzzer& f) {
+  return f.spoiled(static_cast<Activation>(f.random.between(0, kActivationCount - 1)));
+}
 DType offset_type(Fuzzer& f) { return f.random.one_in(6) ? f.float_type() : DType::none; }
 
 QuantizeOptions quantize_options(Fuzzer& f, const Dims& shape, const Scheme& scheme) {

@@ -1,7 +1,7 @@
 #include "tests/cpp/hardware_kernels.hpp"
 
 #include "narrowcast/device/device.hpp"
-#include "narrowcast/kernels/scale.hpp"
+#include "narrowcast/kernels/quantize/scale.hpp"
 
 namespace narrowcast::test {
 namespace {

@@ -54,7 +54,7 @@ Result run_fused(Device device, const Case& call, Call& owner, const TensorView&
   const TensorView y_out = call.keeps_y ? y.view() : TensorView{};
   const RmsNormOptions norm{call.eps, call.weight_offset, adds ? residual.view() : TensorView{}, y_out};
   const TensorView weight = owner.input(call.norm_weight, {.shape = {call.shape.back()}});
-  require(call.gate ? gated_quantize(owner.context(), x, q.view(), {*call.gate, y_out}, options)
+  require(call.gate ? gated_quantize(owner.context(), x, q.view(), {*call.gate, y_out, call.swiglu}, options)
                     : rms_norm_quantize(owner.context(), x, weight, q.view(), norm, options));
   Result result = q.read();
   result.y = y.read();

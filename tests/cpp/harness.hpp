@@ -56,6 +56,7 @@ struct Case {
 
   // For a fused call, where `shape` is that of y.
   std::optional<Activation> gate{};
+  SwiGlu swiglu{};
   Values norm_weight{};
   Values residual{};
   float eps = 1e-6F;

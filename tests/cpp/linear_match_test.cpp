@@ -1,10 +1,8 @@
 // Every plan of every device gives the reference's answer on operands that leave no room for rounding.
 #include <gmock/gmock.h>
 
-#include <set>
-
+#include "matmul/run.hpp"
 #include "narrowcast/formats/element.hpp"
-#include "narrowcast/plan/linear_instances.hpp"
 #include "tests/cpp/products.hpp"
 
 namespace narrowcast::test {
@@ -206,42 +204,23 @@ TEST_P(LinearMatch, ManyTiles) {
   }
 }
 
-TEST_P(LinearMatch, EveryKernelIsReached) {
-  std::set<size_t> portable;
-  std::set<size_t> hopper;
+// The planner's tests show that these products reach every kernel.
+TEST_P(LinearMatch, EveryPlanLaunchesItsOwnKernel) {
   DeviceFacts facts;
   require(gpu_facts(device().index, facts));
-  const auto reach = [&](const Product& product) {
+  matmul::FamilySet usable;
+  require(matmul::families_in_use(facts, usable));
+  for (const Product& product : products_for_every_kernel(random, is_simulated(device()) ? 17 : 290)) {
     const std::vector<float> expected = PlacedProduct(Device::cpu(), product).run();
     const PlacedProduct placed(device(), product);
-    for (const LinearPlan& plan : placed.survey().plans) {
+    for (const matmul::Candidate& candidate : matmul::candidates(placed.problem(), facts, usable)) {
       std::vector<size_t> launched;
-      EXPECT_TRUE(close_to(placed.run(plan, {.blocks_per_launch = 2, .launched = &launched}), expected))
-          << name(plan) << ": " << product;
-      (plan.kernel == LinearPlan::Kernel::portable ? portable : hopper).insert(launched.at(0));
-    }
-  };
-  const int64_t m = is_simulated(device()) ? 17 : 290;
-  for (const Format format : {Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8}) {
-    for (const Block block : {Block::token(), Block::tile(), kGroup}) {
-      const Block a_block = block == Block::tile() ? kGroup : block;
-      Product product{small_integers(random, {format, a_block}, {m, 128}),
-                      small_integers(random, {format, block}, {144, 128})};
-      reach(product);
-      product.options.fast_accum = true;
-      if (facts.hopper) reach(product);
+      EXPECT_TRUE(
+          close_to(placed.run(candidate.plan, {.blocks_per_launch = 2, .launched = &launched}), expected))
+          << name(candidate.plan) << ": " << product;
+      EXPECT_EQ(launched.at(0), candidate.instance) << name(candidate.plan) << ": " << product;
     }
   }
-  for (const Scheme& scheme : {presets::int4_group128, presets::int8_token, presets::fp8_token,
-                               presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
-    for (const DType dtype : {DType::bf16, DType::fp16}) {
-      Product product{activations({m, 128}, dtype), small_integers(random, scheme, {144, 128})};
-      product.w.prepacked = true;
-      if (facts.hopper) reach(product);
-    }
-  }
-  EXPECT_EQ(portable.size(), plan::kPortableInstances.size() - (facts.fp8_matrix ? 0 : 2));
-  EXPECT_EQ(hopper.size(), facts.hopper ? plan::kHopperInstances.size() : 0);
 }
 
 TEST_P(LinearMatch, TheTuningTableChoosesAmongLegalPlans) {

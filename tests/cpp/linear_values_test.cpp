@@ -1,6 +1,7 @@
 // Products whose answers are known, and that other libraries got wrong. Each runs under every plan.
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -156,6 +157,34 @@ TEST_P(LinearValues, TheGateIsActivatedAndTheUpProjectionIsNot) {
   expect(product, all(-32 / (1 + std::exp(-1.0F))), 1e-6);
 }
 
+TEST_P(LinearValues, Relu2SquaresWhatIsPositive) {
+  const auto x = [](int64_t n, int64_t) { return static_cast<float>(n - 8); };
+  Product product{Side::of(fp8_tensor, {2, 16}, kOnes, all(0.0625F)),
+                  Side::of(fp8_token, {16, 16}, kOnes, x)};
+  product.options.activation = Activation::relu2;
+  expect(product, [&](int64_t, int64_t n) { return n < 8 ? 0 : x(n, 0) * x(n, 0); });
+}
+
+TEST_P(LinearValues, SwiGluClampsTheGateFromAboveAndTheUpProjectionFromBothSides) {
+  static constexpr std::array<float, 8> kSums{-100, -7.5, -1, 0, 2, 7, 100, NAN};
+  const auto gate = [](int64_t n, int64_t) { return kSums.at(n / 8); };
+  const auto up = [](int64_t n, int64_t) { return kSums.at(n % 8); };
+  const auto expected = [&](int64_t, int64_t n) {
+    const double g = gate(n, 0) > 7 ? 7 : gate(n, 0);
+    const double u = std::fabs(up(n, 0)) > 7 ? std::copysign(7, up(n, 0)) : up(n, 0);
+    return static_cast<float>(g * (1 + std::tanh(1.702F * g / 2)) / 2 * (u + 1));
+  };
+  for (const bool weight_only : {false, true}) {
+    Product product{weight_only ? Side::of(DType::bf16, {3, 16}, all(0.0625F))
+                                : Side::of(fp8_tensor, {3, 16}, kOnes, all(0.0625F)),
+                    Side::of(fp8_token, {64, 16}, kOnes, gate), Side::of(fp8_token, {64, 16}, kOnes, up)};
+    product.w.prepacked = product.w_up->prepacked = weight_only;
+    product.options = {.activation = Activation::swiglu,
+                       .swiglu = {.alpha = 1.702F, .limit = 7, .up_offset = 1}};
+    expect(product, expected, 1e-6, 1e-6);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, LinearValues, ::testing::ValuesIn(all_devices()), device_name);
 
 std::string refusal(const Product& product) {
@@ -189,6 +218,20 @@ TEST(LinearArguments, MisfitsAreRefusedWithBothShapesAndSchemes) {
   EXPECT_THAT(refusal({.a = a, .w = w, .options = {.scale_up = 2}}), HasSubstr("belong to gated_linear"));
   EXPECT_THAT(refusal({.a = a, .w = w, .options = {.out_scale_value = 2}}), HasSubstr("FP8 or int8 output"));
   EXPECT_THAT(refusal({.a = a, .w = w, .out_dtype = DType::int32}), HasSubstr("out is int32"));
+}
+
+TEST(LinearArguments, SwiGluNeedsAGateAndSoundNumbers) {
+  const Side side = Side::of(fp8_token, {8, 64}, kOnes);
+  const auto gated = [&](Activation activation, SwiGlu swiglu) {
+    return refusal(
+        {.a = side, .w = side, .w_up = side, .options = {.activation = activation, .swiglu = swiglu}});
+  };
+  EXPECT_THAT(refusal({.a = side, .w = side, .options = {.activation = Activation::swiglu}}),
+              HasSubstr("use gated_linear"));
+  EXPECT_THAT(gated(Activation::silu, {.limit = 7}), HasSubstr("need Activation::swiglu"));
+  EXPECT_THAT(gated(Activation::swiglu, {.limit = 0}), HasSubstr("limit is 0"));
+  EXPECT_THAT(gated(Activation::swiglu, {.limit = NAN}), HasSubstr("must be positive"));
+  EXPECT_THAT(gated(Activation::swiglu, {.alpha = INFINITY}), HasSubstr("must be finite"));
 }
 
 TEST(LinearArguments, AnOutputMayNotOverlapAnInput) {

@@ -6,24 +6,24 @@
 #include "api/geometry.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/plan/instances.hpp"
+#include "support/made_up.hpp"
 
 namespace narrowcast {
 namespace {
 
-const DeviceFacts kH100{.multiprocessors = 132, .threads_per_multiprocessor = 2048, .wave_size = 32};
-const DeviceFacts kMi300{.multiprocessors = 304, .threads_per_multiprocessor = 2048, .wave_size = 64};
+using support::kH100;
+using support::kMi300;
 
 plan::QuantizePlan plan_for(const Dims& shape, const Scheme& scheme, const DeviceFacts& facts) {
   const api::Geometry geometry(shape, scheme);
-  const formats::QuantizeProblem problem{
-      .scheme = scheme,
-      .x = {.values = {nullptr, 2 * shape.back()},
-            .rows = geometry.rows,
-            .columns = geometry.columns,
-            .dtype = DType::bf16},
-      .blocks = geometry.blocks,
-      .scale_grid = geometry.scale_grid,
-      .codes = {nullptr, formats::code_bytes(scheme.format, geometry.columns)}};
+  const problem::Quantize problem{.scheme = scheme,
+                                  .x = {.values = {nullptr, 2 * shape.back()},
+                                        .rows = geometry.rows,
+                                        .columns = geometry.columns,
+                                        .dtype = DType::bf16},
+                                  .blocks = geometry.blocks,
+                                  .scale_grid = geometry.scale_grid,
+                                  .codes = {nullptr, formats::code_bytes(scheme.format, geometry.columns)}};
   return plan::make(problem, nullptr, facts, {});
 }
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "api/geometry.hpp"
+#include "api/linear_problem.hpp"
 #include "api/message.hpp"
-#include "narrowcast/formats/linear_problem.hpp"
 #include "narrowcast/formats/scalar.hpp"
 
 namespace narrowcast::test {
@@ -134,6 +134,13 @@ LinearSurvey PlacedProduct::survey() const {
   return result;
 }
 
+problem::Linear PlacedProduct::problem() const {
+  problem::Linear result;
+  require(api::linear_problem(factors_[0], factors_[1], product_.w_up ? &factors_[2] : nullptr,
+                              new_output().view(), options_, result));
+  return result;
+}
+
 std::vector<std::optional<LinearPlan>> PlacedProduct::plans() const {
   const std::vector<LinearPlan> plans = survey().plans;
   if (plans.empty()) return {std::nullopt};
@@ -231,6 +238,28 @@ void add_random_epilogue(Random& random, Product& product) {
   const auto scales = [&](int64_t, int64_t) { return static_cast<float>(random.between(1, 50)); };
   product.out_scale = {DType::fp32, Side::of(DType::fp32, {count}, scales).q.data};
   product.out_offset = small_integers(random, DType::bf16, count);
+}
+
+std::vector<Product> products_for_every_kernel(Random& random, int64_t m) {
+  constexpr Block kGroup = Block::group(128);
+  std::vector<Product> products;
+  for (const Format format : {Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8}) {
+    for (const Block block : {Block::token(), Block::tile(), kGroup}) {
+      products.push_back({small_integers(random, {format, block == Block::tile() ? kGroup : block}, {m, 128}),
+                          small_integers(random, {format, block}, {144, 128})});
+    }
+  }
+  products.push_back(products.front());
+  products.back().options.fast_accum = true;
+  for (const Scheme& scheme : {presets::int4_group128, presets::int8_token, presets::fp8_token,
+                               presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
+    for (const DType dtype : {DType::bf16, DType::fp16}) {
+      products.push_back(
+          {Side::of(dtype, {m, 128}, small(random, 8)), small_integers(random, scheme, {144, 128})});
+      products.back().w.prepacked = true;
+    }
+  }
+  return products;
 }
 
 bool is_simulated(Device device) { return device.is_gpu() && build_info().backend == "simulator"; }

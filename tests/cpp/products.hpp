@@ -6,6 +6,7 @@
 #include <ostream>
 #include <vector>
 
+#include "narrowcast/problem/linear.hpp"
 #include "tests/cpp/harness.hpp"
 #include "tests/cpp/random_cases.hpp"
 #include "tests/cpp/stored.hpp"
@@ -56,6 +57,9 @@ class PlacedProduct {
                          const TuningTable* tuning = nullptr) const;
   LinearSurvey survey() const;
 
+  // As the planner gets it. Its output is gone, so it must not be run.
+  problem::Linear problem() const;
+
  private:
   Factor place(const Side& side);
   TensorView place(const Values& values);
@@ -84,6 +88,9 @@ Values small_integers(Random& random, DType dtype, int64_t count);
 
 // Adds a random gate, biases, exact activation and output.
 void add_random_epilogue(Random& random, Product& product);
+
+// Products of `m` tokens that, between them, every compiled matmul can run.
+std::vector<Product> products_for_every_kernel(Random& random, int64_t m);
 
 // The simulator is too slow for real sizes.
 bool is_simulated(Device device);

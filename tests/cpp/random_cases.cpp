@@ -50,7 +50,7 @@ Values Random::values(DType dtype, int64_t count, bool extremes) {
 Scheme Random::scheme() {
   while (true) {
     Scheme scheme = presets::all()[between(0, std::ssize(presets::all()) - 1)].scheme;
-    if (one_in(2)) scheme.format = static_cast<Format>(between(0, 6));
+    if (one_in(2)) scheme.format = static_cast<Format>(between(0, formats::kFormatCount - 1));
     if (one_in(3))
       scheme.block =
           pick({Block::tensor(), Block::token(), Block::tile(), Block::group(16 << between(0, 4))});

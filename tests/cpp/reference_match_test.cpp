@@ -17,8 +17,9 @@ using kernels::Family;
 using kernels::Instance;
 
 constexpr Device kCpu = Device::cpu();
-constexpr std::array kFormats{Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8,
-                              Format::int4, Format::e2m1,     Format::hif8};
+constexpr auto kFormats = plan::make_table<Format>([](auto add) {
+  for (int index = 0; index < formats::kFormatCount; ++index) add(static_cast<Format>(index));
+});
 
 Values every_16_bit_value(DType dtype) {
   Values values{dtype};
@@ -112,11 +113,14 @@ class MatchesReference : public OnDevice {
 INSTANTIATE_TEST_SUITE_P(Devices, MatchesReference, ::testing::ValuesIn(gpus()), device_name);
 
 TEST_P(MatchesReference, InEveryCompiledKernel) {
+  DeviceFacts facts;
+  require(gpu_facts(device().index, facts));
   for (size_t index = 0; index < plan::kInstances.size(); ++index) {
     Random random = seeded(static_cast<int>(index));
     std::vector<size_t> launched;
     for (int round = 0; round < 3; ++round) ASSERT_TRUE(exercise(plan::kInstances[index], random, launched));
-    ASSERT_THAT(launched, ::testing::Contains(index));
+    const bool compiled = !plan::kInstances[index].needs_fnuz() || facts.native_fp8 == Format::e4m3fnuz;
+    ASSERT_EQ(std::ranges::count(launched, index) > 0, compiled) << "kernel " << index;
   }
 }
 
@@ -125,7 +129,7 @@ TEST_P(MatchesReference, CastingEvery16BitValue) {
     for (const Format format : kFormats) {
       const Case call{{.format = format}, {65536}, every_16_bit_value(dtype)};
       EXPECT_TRUE(same_bytes(run_cast(device(), call, true), run_cast(kCpu, call, true))) << call;
-      if (formats::is_integer(format) || format == Format::e2m1) continue;
+      if (!formats::has_nan(format)) continue;
       EXPECT_TRUE(same_bytes(run_cast(device(), call, false), run_cast(kCpu, call, false))) << call;
     }
   }

@@ -19,6 +19,24 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=["torch", "operators"])
+def cpu_products(request, monkeypatch):
+    """CPU products run in torch. This also sends them the way that a GPU's go, to the scalar reference."""
+    if request.param == "operators":
+        monkeypatch.setattr("narrowcast._linear._runs_in_torch", lambda a: False)
+        monkeypatch.setattr("narrowcast._prepack._prepacking_helps", lambda w: not w.data.is_meta)
+
+
+def pytest_collection_modifyitems(items):
+    """On a GPU, both of those ways are the same."""
+
+    def repeats(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return item.get_closest_marker("gpu") and parameters.get("cpu_products") == "operators"
+
+    items[:] = [item for item in items if not repeats(item)]
+
+
 @pytest.fixture(scope="session")
 def real_model():
     """Its name, once it is in the Hub's cache."""

@@ -42,6 +42,12 @@ def values(factor):
     return (nc.dequantize(factor) if isinstance(factor, nc.Quantized) else factor).cpu().double()
 
 
+def swiglu(gate, up, alpha, limit, up_offset):
+    bound = torch.tensor(limit or torch.inf)
+    gate = torch.minimum(gate, bound)
+    return gate / (1 + torch.exp(-alpha * gate)) * (up.sign() * torch.minimum(up.abs(), bound) + up_offset)
+
+
 def assert_close_to_float64(actual, expected):
     """Within the output's rounding, and a thousandth of the largest value for the sums."""
     largest = expected.abs().max().item() if expected.numel() else 0

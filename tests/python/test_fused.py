@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional
 
 import narrowcast as nc
-from helpers import assert_same_bytes, assert_same_quantized, poison, randn, values
-from narrowcast._verify.check import ACTIVATIONS, last_place
+from helpers import assert_same_bytes, assert_same_quantized, poison, randn, swiglu, values
+from narrowcast._activation import FORMULAS
+from narrowcast._verify.check import last_place
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CALLS = [
@@ -43,15 +44,31 @@ def test_the_norm_is_within_its_bound(device, dtype, offset, k):
     ).all()
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", FORMULAS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_gate_is_within_its_bound(device, dtype, activation):
     x = (torch.randn(64, 8192) * torch.logspace(-3, 1.5, 64)[:, None]).to(device, dtype)
     y = x.new_empty(64, 4096)
     nc.gated_quantize(x, "fp8_group128", activation=activation, y_out=y)
     gate, up = values(x).chunk(2, -1)
-    exact = ACTIVATIONS[activation](gate) * up
-    assert ((values(y) - exact).abs() <= last_place(exact, dtype) + 2**-21 * (gate * up).abs()).all()
+    exact = FORMULAS[activation](gate) * up
+    bound = last_place(exact, dtype) + 2**-21 * torch.maximum((gate * up).abs(), exact.abs())
+    assert (((values(y) - exact).abs() <= bound) | (y.cpu() == exact.to(dtype))).all()  # which may overflow
+
+
+@pytest.mark.parametrize("scheme", ["fp8_group128", "mxfp4"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_swiglu(device, compiled, scheme):
+    def function(x, y):
+        return nc.gated_quantize(x, scheme, activation=nc.SwiGLU(1.702, 7.0, 1.0), y_out=y)
+
+    x = (torch.randn(64, 512) * torch.logspace(-3, 2, 64)[:, None]).to(device, torch.bfloat16)
+    y = x.new_empty(64, 256)
+    q = (torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function)(x, y)
+    gate, up = values(x).chunk(2, -1)
+    exact = swiglu(gate, up, 1.702, 7.0, 1.0)
+    assert ((values(y) - exact).abs() <= last_place(exact, x.dtype) + 2**-21 * 8 * gate.abs()).all()
+    assert_same_quantized(q, nc.quantize(y, scheme))
 
 
 def test_the_norm_does_not_depend_on_the_batch(device):

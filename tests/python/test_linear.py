@@ -6,7 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
 import narrowcast as nc
-from helpers import assert_close_to_float64, assert_same_bytes, randn, values
+from helpers import assert_close_to_float64, assert_same_bytes, randn, swiglu, values
+
+pytestmark = pytest.mark.usefixtures("cpu_products")
 
 FP8 = torch.float8_e4m3fn
 PAIRS = [
@@ -26,6 +28,7 @@ ACTIVATIONS = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda y: functional.gelu(y, approximate="tanh"),
     "silu": functional.silu,
+    "relu2": lambda y: y * y * (y > 0),
 }
 
 
@@ -63,6 +66,34 @@ def test_gated_to_floats_and_to_codes(device, pair, m):
     codes = nc.gated_linear(a, gate, up, *biases, out_dtype=FP8, out_scale=0.25)
     assert codes.dtype == FP8
     assert_close_to_float64(codes, expected * 4)
+
+
+@pytest.mark.parametrize("m", [3, 400])
+@pytest.mark.parametrize("weight_only", [False, True])
+@pytest.mark.parametrize("numbers", [(1.702, 7.0, 1.0), (1, 10, 0), (0.5, None, -2.0)])
+def test_swiglu(device, numbers, weight_only, m):
+    (a, gate), (_, up) = operands(device, m), operands(device)
+    a = nc.dequantize(a, torch.bfloat16) if weight_only else a
+    biases = torch.stack([torch.linspace(-100, 100, 48), torch.linspace(-12, 12, 48).roll(20)]).to(device)
+    sums = [values(a) @ values(w).T + values(bias) for w, bias in zip((gate, up), biases, strict=True)]
+    out = torch.empty(m, 48, device=device, dtype=torch.bfloat16)
+    nc.gated_linear(a, gate, up, *biases, activation=nc.SwiGLU(*numbers), out=out)
+    assert_close_to_float64(out, swiglu(*sums, *numbers))
+    assert_same_bytes(nc.gated_linear(a, gate, up, *biases, activation=nc.SwiGLU(*numbers)), out)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "message"),
+    [
+        ({"limit": 0}, "limit is 0"),
+        ({"limit": float("nan")}, "must be positive"),
+        ({"alpha": float("inf")}, "must be finite"),
+        ({"up_offset": "1"}, "must be a number"),
+    ],
+)
+def test_a_bad_swiglu(numbers, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nc.SwiGLU(**numbers)
 
 
 def test_the_output_has_the_type_that_the_activations_came_from(device):
@@ -107,6 +138,8 @@ def test_operands_that_do_not_fit_are_named_in_full(device):
     ("options", "message"),
     [
         ({"activation": "tanh"}, "activation is 'tanh'"),
+        ({"activation": "swiglu"}, "activation is 'swiglu'"),
+        ({"activation": nc.SwiGLU()}, "use gated_linear"),
         ({"out_dtype": torch.int32}, "output's type"),
         ({"bias": torch.ones(47)}, "bias"),
         ({"bias": [1.0]}, "bias"),
@@ -130,6 +163,7 @@ def test_opcheck(device):
     calls = {
         torch.ops.narrowcast.linear: rest,
         torch.ops.narrowcast.linear_out: (torch.zeros(5, 48, device=device), *rest),
+        torch.ops.narrowcast.swiglu_linear: (*rest, 1.0, None, 0.0),
         torch.ops.narrowcast.linear_plain: (*w._arguments()[:3], *w._arguments()[:3], 1, None),
     }
     for operator, arguments in calls.items():
@@ -141,7 +175,8 @@ def test_one_compiled_graph_serves_every_m(device, backend):
     def function(x, w, bias, out):
         a = nc.quantize(x, "fp8_group128")
         nc.linear(a, w, out=out)
-        return nc.linear(a, w, bias), nc.gated_linear(a, w, w, bias, activation="gelu")
+        gates = "gelu", nc.SwiGLU(1.702, 7.0, 1.0), nc.SwiGLU()
+        return nc.linear(a, w, bias), *(nc.gated_linear(a, w, w, bias, activation=gate) for gate in gates)
 
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)

@@ -10,6 +10,8 @@ from torch.nn import functional
 import narrowcast as nc
 from helpers import assert_same_bytes, assert_same_quantized, assert_within_weight_only_bound, randn, values
 
+pytestmark = pytest.mark.usefixtures("cpu_products")
+
 SCHEMES = [
     *nc.PRESETS.values(),
     nc.scheme("int4_group128", zero_point=True, scale_format="fp16", block=(1, 32)),

@@ -158,9 +158,9 @@ inline FloatPair widen_fp16(uint32_t pair) {
 
 // Gives NVIDIA's NaN, which is not the contract's.
 template <DType T>
-uint32_t narrow_pair(float low, float high) {
-  const auto narrow = [](float value) { return std::isnan(value) ? 0x7FFFU : formats::from_float(T, value); };
-  return narrow(low) | narrow(high) << 16;
+uint32_t pack_halves(float low, float high) {
+  const auto round = [](float value) { return std::isnan(value) ? 0x7FFFU : formats::from_float(T, value); };
+  return round(low) | round(high) << 16;
 }
 
 }  // namespace narrowcast::device

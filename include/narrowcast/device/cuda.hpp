@@ -104,7 +104,7 @@ NC_DEVICE FloatPair widen_fp16(uint32_t pair) {
 
 // Rounds to nearest. Overflow gives infinity, and NaN gives some NaN.
 template <DType T>
-NC_DEVICE uint32_t narrow_pair(float low, float high) {
+NC_DEVICE uint32_t pack_halves(float low, float high) {
   uint32_t result = 0;
   if constexpr (T == DType::bf16) {  // NOLINT(bugprone-branch-clone): the instructions differ
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));

@@ -65,18 +65,14 @@ NC_DEVICE void decode(uint64_t codes, float (&values)[N]) {
   }
 }
 
-// The first value's code is in the lowest bits.
-template <int N>
+// The first value's code is in the lowest bits. This tries each format in the table, from `Index` on.
+template <int Index = 0, int N>
 NC_DEVICE void decode(Format format, uint64_t codes, float (&values)[N]) {
-  switch (format) {
-    case Format::e4m3: return decode<Format::e4m3>(codes, values);
-    case Format::e4m3fnuz: return decode<Format::e4m3fnuz>(codes, values);
-    case Format::e5m2: return decode<Format::e5m2>(codes, values);
-    case Format::int8: return decode<Format::int8>(codes, values);
-    case Format::int4: return decode<Format::int4>(codes, values);
-    case Format::e2m1: return decode<Format::e2m1>(codes, values);
-    default: return decode<Format::hif8>(codes, values);
+  constexpr auto kFormat = static_cast<Format>(Index);
+  if constexpr (Index + 1 < formats::kFormatCount) {
+    if (format != kFormat) return decode<Index + 1>(format, codes, values);
   }
+  decode<kFormat>(codes, values);
 }
 
 // Two fp16 or bf16 values.

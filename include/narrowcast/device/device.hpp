@@ -8,7 +8,7 @@
 //   load, store                                            at the type's alignment
 //   compute_now                                            a scheduling hint
 //   wait_for_inputs                                        before a kernel's first access to global memory
-//   divide, reciprocal, clamp, max_magnitudes, widen_fp16, narrow_pair
+//   divide, reciprocal, clamp, max_magnitudes, widen_fp16, pack_halves
 //   rough_exp2, rough_reciprocal, rough_rsqrt              within 2^-22; subnormals may count as zero
 // and, with NC_HAS_PTX or NC_HAS_AMDGCN, that vendor's conversion and matrix instructions.
 #pragma once

@@ -115,21 +115,25 @@ NC_DEVICE uint32_t encode_int4(const float (&values)[8]) {
 }
 
 template <Format F>
-NC_DEVICE uint64_t encode_bytes(const float (&v)[8]) {
-  return encode_bytes<F>(v[0], v[1], v[2], v[3]) | uint64_t{encode_bytes<F>(v[4], v[5], v[6], v[7])} << 32;
+NC_DEVICE uint64_t encode(const float (&v)[8]) {
+  if constexpr (F == Format::int4) {
+    return encode_int4(v);
+  } else if constexpr (F == Format::e2m1) {
+    return encode_e2m1(v);
+  } else {
+    static_assert(!formats::is_packed(F), "a four-bit format needs an encoder of its own");
+    return encode_bytes<F>(v[0], v[1], v[2], v[3]) | uint64_t{encode_bytes<F>(v[4], v[5], v[6], v[7])} << 32;
+  }
 }
 
-// The first value's code is in the lowest bits.
+// The first value's code is in the lowest bits. This tries each format in the table, from `Index` on.
+template <int Index = 0>
 NC_DEVICE uint64_t encode(Format format, const float (&values)[8]) {
-  switch (format) {
-    case Format::e4m3: return encode_bytes<Format::e4m3>(values);
-    case Format::e4m3fnuz: return encode_bytes<Format::e4m3fnuz>(values);
-    case Format::e5m2: return encode_bytes<Format::e5m2>(values);
-    case Format::int8: return encode_bytes<Format::int8>(values);
-    case Format::int4: return encode_int4(values);
-    case Format::e2m1: return encode_e2m1(values);
-    default: return encode_bytes<Format::hif8>(values);
+  constexpr auto kFormat = static_cast<Format>(Index);
+  if constexpr (Index + 1 < formats::kFormatCount) {
+    if (format != kFormat) return encode<Index + 1>(format, values);
   }
+  return encode<kFormat>(values);
 }
 
 }  // namespace narrowcast::device

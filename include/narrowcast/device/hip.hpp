@@ -100,7 +100,7 @@ NC_DEVICE FloatPair widen_fp16(uint32_t pair) {
 }
 
 template <DType T>
-NC_DEVICE uint32_t narrow_pair(float low, float high) {
+NC_DEVICE uint32_t pack_halves(float low, float high) {
   if constexpr (T == DType::bf16) {
     constexpr formats::Minifloat kBf16 = formats::Minifloat::bf16();
     return kBf16.encode(low, false) | kBf16.encode(high, false) << 16;

@@ -14,7 +14,7 @@ namespace narrowcast::device {
 NC_DEVICE uint32_t wave_columns() { return isa().wave_size / 2; }
 
 // A lane's sums are two runs of four columns. Integer products give int32, and the others fp32.
-struct WaveSums {
+struct WaveAccumulator {
   Words<4> run[2]{};
 
   static NC_DEVICE formats::Cell start_of(uint32_t run) {
@@ -37,18 +37,18 @@ NC_DEVICE uint32_t add_dot(DType dtype, uint32_t sum, uint32_t a, uint32_t b) {
 }
 
 template <class Row, class Column>
-NC_DEVICE void multiply_plainly(DType dtype, Row row, Column column, WaveSums& sums) {
-  // A word at a time, since whole pieces widened to fp32 would not fit in the registers.
+NC_DEVICE void multiply_plainly(DType dtype, Row row, Column column, WaveAccumulator& sums) {
+  // A word at a time, since whole vectors widened to fp32 would not fit in the registers.
   NC_NO_UNROLL
   for (uint32_t at = 0; at < 16; ++at) {
-    const auto word_of = [at](const Words<4>& piece) {
-      const uint32_t even = at % 4 < 2 ? piece.word[0] : piece.word[2];
-      const uint32_t odd = at % 4 < 2 ? piece.word[1] : piece.word[3];
+    const auto word_of = [at](const Words<4>& vector) {
+      const uint32_t even = at % 4 < 2 ? vector.word[0] : vector.word[2];
+      const uint32_t odd = at % 4 < 2 ? vector.word[1] : vector.word[3];
       return at % 2 == 0 ? even : odd;
     };
     NC_UNROLL
     for (int index = 0; index < 8; ++index) {
-      const formats::Cell start = WaveSums::start_of(index / 4);
+      const formats::Cell start = WaveAccumulator::start_of(index / 4);
       uint32_t& sum = sums.run[index / 4].word[index % 4];
       sum = add_dot(dtype, sum, word_of(row(start.row, at / 4)),
                     word_of(column(start.column + index % 4, at / 4)));
@@ -60,7 +60,7 @@ NC_DEVICE void multiply_plainly(DType dtype, Row row, Column column, WaveSums& s
 // their bytes alike, so the order within the 64 need not be the instruction's own.
 // An FP8 `dtype` must be one that DeviceFacts::multiplies.
 template <class Row, class Column>
-NC_DEVICE void multiply(DType dtype, Row row, Column column, WaveSums& sums) {
+NC_DEVICE void multiply(DType dtype, Row row, Column column, WaveAccumulator& sums) {
   [[maybe_unused]] const uint32_t lane = lane_index();
 #ifdef NC_HAS_PTX
   if (isa().ptx) {

@@ -6,7 +6,7 @@
 
 #include "narrowcast/device/decode.hpp"
 #include "narrowcast/device/device.hpp"
-#include "narrowcast/formats/operands.hpp"
+#include "narrowcast/problem/operands.hpp"
 
 namespace narrowcast::device {
 
@@ -48,19 +48,19 @@ NC_DEVICE void store_bytes(std::byte* address, uint32_t size, uint32_t count, ui
   }
 }
 
-NC_DEVICE uint32_t load_element(const formats::Array& array, uint64_t index) {
+NC_DEVICE uint32_t load_element(const problem::Array& array, uint64_t index) {
   return static_cast<uint32_t>(load_bits(array.at(index), size_of(array.dtype)));
 }
 
-NC_DEVICE void store_element(const formats::Array& array, uint64_t index, uint32_t bits) {
+NC_DEVICE void store_element(const problem::Array& array, uint64_t index, uint32_t bits) {
   store_bits(array.at(index), size_of(array.dtype), bits);
 }
 
-NC_DEVICE float load_float(const formats::Array& array, uint64_t index) {
+NC_DEVICE float load_float(const problem::Array& array, uint64_t index) {
   return to_float(array.dtype, load_element(array, index));
 }
 
-NC_DEVICE float load_global_scale(const formats::Array& array) {
+NC_DEVICE float load_global_scale(const problem::Array& array) {
   return array ? load<float>(array.data) : 1.0F;
 }
 

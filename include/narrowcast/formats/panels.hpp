@@ -1,5 +1,6 @@
-// The prepacked layout. A panel is 64 rows; its codes lie in units of 64 columns, in the order in which a
-// warpgroup's threads give them to wgmma. Scales, and shifts, lie by panel, then group, then row.
+// The prepacked layout. A panel is 64 rows of the weight, and a unit is 64 columns of a panel. A unit's codes
+// lie in the order in which 128 threads give them to the MMA, so each thread loads its own with no shuffle.
+// Scales, and offsets, lie by panel, then group, then row.
 #pragma once
 
 #include <cstdint>
@@ -14,16 +15,23 @@ inline constexpr uint32_t kPanelRows = 64;
 inline constexpr uint32_t kUnitColumns = 64;
 
 struct Panels {
-  uint32_t per_batch = 0;  // zero if the weight is broadcast
-  uint32_t units = 0;      // in a panel, and even; zero if the weight is not prepacked
+  uint32_t per_matrix = 0;  // zero if one matrix serves every batch
+  uint32_t units = 0;       // in a panel, and even; zero if the weight is not prepacked
   uint32_t groups = 0;
 
   NC_INLINE constexpr uint64_t panel_of(uint32_t batch, uint32_t row) const {
-    return uint64_t{batch} * per_batch + row / kPanelRows;
+    return uint64_t{batch} * per_matrix + row / kPanelRows;
   }
 };
 
-// A unit's words each hold pairs of codes. A pair is two neighbours in a row, and becomes one register.
+// A unit's words each hold pairs of codes. A pair is two neighbours in a row, and decodes to one register of
+// two 16-bit values. Below, letters are pairs, and a capital is the second code of its pair:
+//
+//   bit             31      23      15      7      0
+//   one-byte floats BBBBBBBBbbbbbbbbAAAAAAAAaaaaaaaa
+//   int8            BBBBBBBBAAAAAAAAbbbbbbbbaaaaaaaa
+//   int4            DDDDCCCCBBBBAAAAddddccccbbbbaaaa
+//   e2m1            ADDBDDCAAABBBCCCaddbddcaaabbbccc     a pair's leftmost bit is its sign
 struct UnitOrder {
   Format format;
 

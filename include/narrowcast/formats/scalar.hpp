@@ -10,7 +10,7 @@
 
 namespace narrowcast::formats {
 
-NC_INLINE constexpr bool is_wide_float(DType dtype) {
+NC_INLINE constexpr bool holds_floats(DType dtype) {
   return dtype == DType::fp32 || dtype == DType::fp16 || dtype == DType::bf16;
 }
 
@@ -20,18 +20,27 @@ NC_INLINE constexpr DType scale_dtype(ScaleFormat format) {
     case ScaleFormat::bf16: return DType::bf16;
     case ScaleFormat::fp16: return DType::fp16;
     case ScaleFormat::e4m3: return DType::e4m3;
-    default: return DType::e8m0;
+    case ScaleFormat::e8m0: break;
   }
+  return DType::e8m0;
 }
 
+// For the types that values and scales are stored in.
 NC_INLINE constexpr float largest_finite(DType dtype) {
   switch (dtype) {
     case DType::fp32: return 0x1.FFFFFEp127F;
     case DType::bf16: return 0x1.FEp127F;
     case DType::fp16: return 65504;
     case DType::e4m3: return 448;
-    default: return 0x1p127F;
+    case DType::e4m3fnuz:
+    case DType::e5m2:
+    case DType::e8m0:
+    case DType::none:
+    case DType::int8:
+    case DType::uint8:
+    case DType::int32: break;
   }
+  return 0x1p127F;
 }
 
 NC_INLINE constexpr float default_min_scale(ScaleFormat format) {
@@ -39,14 +48,17 @@ NC_INLINE constexpr float default_min_scale(ScaleFormat format) {
     case ScaleFormat::fp16: return 0x1p-24F;
     case ScaleFormat::e4m3: return 0x1p-9F;
     case ScaleFormat::e8m0: return power_of_two(-127);
-    default: return 0x1p-126F;
+    case ScaleFormat::fp32:
+    case ScaleFormat::bf16: break;
   }
+  return 0x1p-126F;
 }
 
 NC_INLINE constexpr float min_scale(const Scheme& scheme) {
   return scheme.min_scale.value_or(default_min_scale(scheme.scale_format));
 }
 
+// For the float types and int32. One-byte integers are codes, which `decode` takes.
 NC_INLINE constexpr float to_float(DType dtype, uint32_t bits) {
   switch (dtype) {
     case DType::bf16: return float_of(bits << 16);
@@ -56,20 +68,31 @@ NC_INLINE constexpr float to_float(DType dtype, uint32_t bits) {
     case DType::e5m2: return Minifloat::e5m2().decode(bits);
     case DType::e8m0: return bits == 0xFF ? float_of(kNanBits) : power_of_two(static_cast<int>(bits) - 127);
     case DType::int32: return static_cast<float>(static_cast<int32_t>(bits));
-    default: return float_of(bits);
+    case DType::fp32:
+    case DType::none:
+    case DType::int8:
+    case DType::uint8: break;
   }
+  return float_of(bits);
 }
 
 // Rounds to nearest. Overflow gives infinity, or NaN without one; every NaN gives the same bits.
-// e8m0 takes powers of two only.
+// For the types that values and scales are stored in; e8m0 takes powers of two only.
 NC_INLINE constexpr uint32_t from_float(DType dtype, float value) {
   switch (dtype) {
     case DType::bf16: return Minifloat::bf16().encode(value, false);
     case DType::fp16: return Minifloat::fp16().encode(value, false);
     case DType::e4m3: return Minifloat::e4m3().encode(value, false);
     case DType::e8m0: return magnitude_bits(value) >> 23;
-    default: return is_nan(value) ? kNanBits : bits_of(value);
+    case DType::fp32:
+    case DType::none:
+    case DType::e4m3fnuz:
+    case DType::e5m2:
+    case DType::int8:
+    case DType::uint8:
+    case DType::int32: break;
   }
+  return is_nan(value) ? kNanBits : bits_of(value);
 }
 
 // code * (scale * global_scale), which stays within `dtype` unless a factor is not finite.

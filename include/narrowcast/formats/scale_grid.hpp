@@ -25,13 +25,13 @@ NC_INLINE constexpr BlockKind kind_of(Block block) {
 
 struct Blocks {
   BlockKind kind = BlockKind::tensor;
-  uint8_t column_shift = 31;       // log2 of a block's width; no column reaches 2^31
-  uint32_t tiles_per_matrix = 1;   // downwards
-  IndexDivisor rows_per_matrix{};  // tiles start afresh in each matrix
+  uint8_t log2_block_columns = 31;  // log2 of a block's width; no column reaches 2^31
+  uint32_t tiles_per_matrix = 1;    // downwards
+  IndexDivisor rows_per_matrix{};   // tiles start afresh in each matrix
 
   constexpr Blocks() = default;
   constexpr Blocks(Block block, uint32_t matrix_rows) : kind(kind_of(block)) {
-    if (block.columns > 0) column_shift = static_cast<uint8_t>(__builtin_ctz(block.columns));
+    if (block.columns > 0) log2_block_columns = static_cast<uint8_t>(__builtin_ctz(block.columns));
     if (kind != BlockKind::tile) return;
     tiles_per_matrix = static_cast<uint32_t>(ceil_div(matrix_rows, kTileSize));
     rows_per_matrix = IndexDivisor(matrix_rows);
@@ -39,14 +39,14 @@ struct Blocks {
 
   NC_INLINE constexpr Cell scale_of(Cell element) const {
     if (kind == BlockKind::tensor) return {};
-    const uint32_t column = element.column >> column_shift;
+    const uint32_t column = element.column >> log2_block_columns;
     if (kind != BlockKind::tile) return {element.row, column};
     const auto [matrix, row] = rows_per_matrix.divide(element.row);
     return {matrix * tiles_per_matrix + row / kTileSize, column};
   }
 
   NC_INLINE constexpr bool starts_block(Cell element) const {
-    if (element.column >> column_shift << column_shift != element.column) return false;
+    if (element.column >> log2_block_columns << log2_block_columns != element.column) return false;
     if (kind == BlockKind::tensor) return element.row == 0;
     return kind != BlockKind::tile || rows_per_matrix.divide(element.row).remainder % kTileSize == 0;
   }

@@ -5,20 +5,16 @@
 
 #include "narrowcast/activation.hpp"
 #include "narrowcast/device/device.hpp"
+#include "narrowcast/formats/bits.hpp"
 
 namespace narrowcast::kernels {
 
 NC_DEVICE float relu(float x) { return x < 0 ? 0.0F : x; }  // keeps NaN
 
 // x / (1 + 2^exponent)
-NC_DEVICE float damped(float x, float exponent) {
+NC_DEVICE float times_sigmoid(float x, float exponent) {
   return x * device::rough_reciprocal(1 + device::rough_exp2(exponent));
 }
-
-NC_DEVICE float silu(float x) { return damped(x, x * -std::numbers::log2e_v<float>); }
-
-// NOLINTNEXTLINE(modernize-use-std-numbers): the factor is only close to ln 10
-NC_DEVICE float gelu_tanh(float x) { return damped(x, x * fmaf(x * x, -0.102943240F, -2.30220820F)); }
 
 // relu(x) - t Φ(-t), with t = |x|. The polynomial is a minimax fit of log2 Φ(-t) that puts Φ within 5e-8,
 // and goes on falling, so the tail ends at zero.
@@ -34,21 +30,52 @@ NC_DEVICE float gelu(float x) {
   return fmaf(-t, device::rough_exp2(fmaf(t, log_tail, -1)), relu(x));
 }
 
-// Not a lambda, which clang leaves as a call where it thinks that the path is cold.
+NC_DEVICE float relu2(float x) { return relu(x) * relu(x); }
+
+// NOLINTNEXTLINE(modernize-use-std-numbers): the factor is only close to ln 10
+NC_DEVICE float gelu_tanh(float x) { return times_sigmoid(x, x * fmaf(x * x, -0.102943240F, -2.30220820F)); }
+
+// This takes no lambda, which clang leaves as a call where it thinks that the path is cold.
 template <float (*Function)(float), int N>
 NC_DEVICE void apply_to_each(float (&values)[N]) {
   NC_UNROLL
   for (float& value : values) value = Function(value);
 }
 
-template <int N>
-NC_DEVICE void activate(Activation activation, float (&values)[N]) {
+// Branches once for all the values. A kernel without a gate is never given swiglu, so it has no code for it.
+template <bool MayGate = true, int N>
+NC_DEVICE void activate(Activation activation, const SwiGlu& swiglu, float (&values)[N]) {
   switch (activation) {
     case Activation::identity: return;
     case Activation::relu: return apply_to_each<relu>(values);
+    case Activation::relu2: return apply_to_each<relu2>(values);
     case Activation::gelu: return apply_to_each<gelu>(values);
     case Activation::gelu_tanh: return apply_to_each<gelu_tanh>(values);
-    case Activation::silu: return apply_to_each<silu>(values);
+    case Activation::swiglu:
+      if constexpr (MayGate) {
+        NC_UNROLL
+        for (float& value : values) value = formats::smaller(value, swiglu.limit);  // fminf would drop NaN
+      }
+      [[fallthrough]];
+    case Activation::silu: {  // whose alpha is always 1
+      const float factor = (MayGate ? swiglu.alpha : 1) * -std::numbers::log2e_v<float>;
+      NC_UNROLL
+      for (float& value : values) value = times_sigmoid(value, value * factor);
+    }
+  }
+}
+
+// Multiplies activated gates by their up projections.
+template <int N>
+NC_DEVICE void multiply_by_up(Activation activation, const SwiGlu& swiglu, const float (&up)[N],
+                              float (&gates)[N]) {
+  if (activation == Activation::swiglu) [[unlikely]] {
+    NC_UNROLL
+    for (int i = 0; i < N; ++i)
+      gates[i] *= formats::smaller(formats::larger(up[i], -swiglu.limit), swiglu.limit) + swiglu.up_offset;
+  } else {
+    NC_UNROLL
+    for (int i = 0; i < N; ++i) gates[i] *= up[i];
   }
 }
 

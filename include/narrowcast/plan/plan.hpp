@@ -8,8 +8,9 @@
 #include <vector>
 
 #include "narrowcast/context.hpp"
-#include "narrowcast/formats/problem.hpp"
-#include "narrowcast/kernels/arguments.hpp"
+#include "narrowcast/kernels/matmul/weights/arguments.hpp"
+#include "narrowcast/kernels/quantize/arguments.hpp"
+#include "narrowcast/problem/quantize.hpp"
 
 namespace narrowcast::plan {
 
@@ -30,7 +31,7 @@ struct Choices {
 
 template <class Args>
 struct Launch {
-  size_t instance = 0;  // in kInstances
+  size_t instance = 0;  // in its table of kernels
   uint32_t threads = 0;
   Args args{};
 };
@@ -52,14 +53,15 @@ class QuantizePlan {
 inline constexpr size_t kPartialsBytes =
     sizeof(uint32_t) * (2 * kernels::kMaxPartials + kernels::kPartialsPerLoad);
 
-QuantizePlan make(const formats::QuantizeProblem& problem, std::byte* workspace, const DeviceFacts& facts,
+QuantizePlan make(const problem::Quantize& problem, std::byte* workspace, const DeviceFacts& facts,
                   const Choices& choices);
-Launch<kernels::DequantizeArgs> make(const formats::DequantizeProblem& problem, const DeviceFacts& facts,
+Launch<kernels::DequantizeArgs> make(const problem::Dequantize& problem, const DeviceFacts& facts,
                                      const Choices& choices);
-Launch<kernels::CopyScalesArgs> make(const formats::CopyScalesProblem& problem, const DeviceFacts& facts,
+Launch<kernels::CopyScalesArgs> make(const problem::CopyScales& problem, const DeviceFacts& facts,
                                      const Choices& choices);
-Launch<kernels::FnuzCodesArgs> make(const formats::FnuzCodesProblem& problem, const DeviceFacts& facts,
+Launch<kernels::FnuzCodesArgs> make(const problem::FnuzCodes& problem, const DeviceFacts& facts,
                                     const Choices& choices);
+Launch<kernels::PrepackArgs> make(const problem::Prepack& problem);
 
 // HIP allows fewer than 2^32 threads in a launch.
 constexpr uint64_t blocks_per_launch(uint32_t threads, const Choices& choices) {

@@ -17,13 +17,14 @@ def add_arguments(_: argparse.ArgumentParser) -> None:
 def _gpu(index: int) -> str:
     try:
         facts = native.gpu_facts(index)
-    except RuntimeError as error:
+        families = ", ".join(facts.matmul_families)
+    except (RuntimeError, ValueError) as error:
         return str(error)
     return (
         f"{facts.name} ({facts.architecture}), {facts.multiprocessors} multiprocessors, "
         f"waves of {facts.wave_size}, FP8 as {facts.native_fp8}, "
         f"{'dependent' if facts.dependent_launch else 'plain'} launches, "
-        f"{'Hopper' if facts.hopper else 'portable'} matmuls"
+        f"matmul families: {families}"
     )
 
 

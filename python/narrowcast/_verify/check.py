@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast._activation import SwiGLU
 from narrowcast._quantized import Quantized
 
 
@@ -69,10 +70,5 @@ def last_place(exact: Tensor, dtype: torch.dtype) -> Tensor:
     return exact.abs().clamp(min=info.tiny).log2().floor().exp2() * info.eps
 
 
-ACTIVATIONS: dict[Any, Callable[[Tensor], Tensor]] = {
-    "identity": lambda x: x,
-    "relu": torch.relu,
-    "gelu": lambda x: x * torch.special.ndtr(x),
-    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
-    "silu": torch.nn.functional.silu,
-}
+# Its limit is low enough that ordinary values reach it.
+SWIGLU = SwiGLU(alpha=1.702, limit=1.5, up_offset=1.0)

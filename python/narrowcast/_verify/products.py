@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 import narrowcast as nc
+from narrowcast._activation import FORMULAS, activated, up_factor
 from narrowcast._layout import CODE_DTYPES
 from narrowcast._linear import Factor, values_of
 from narrowcast._scheme import PRESETS, Scheme
 from narrowcast._shapes import DECODE, LAYERS, PREFILL
-from narrowcast._verify.check import ACTIVATIONS, Check, last_place, same_bytes, same_quantized, within
+from narrowcast._verify.check import SWIGLU, Check, last_place, same_bytes, same_quantized, within
 from narrowcast._verify.inputs import SCHEMES
 
 _PAIRS = [
@@ -24,7 +25,7 @@ _PAIRS = [
     ("fp8_token as e5m2", "fp8_token as e5m2"),
     ("int8_token, zero point", "int8_token"),
 ]
-_SLOPE = 1.13  # the steepest that any activation gets
+_SLOPE = 1.13  # the steepest that any activation gets, but for relu2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ _AWKWARD = [
             (65, 48, 7168),
         ),
         itertools.cycle((torch.bfloat16, torch.float16)),
-        itertools.cycle(ACTIVATIONS),
+        itertools.cycle(FORMULAS),
     )
 ]
 
@@ -108,10 +109,12 @@ class Operands:
         )
 
         sums, error = self._exact(a, weights[0], bias, case)
-        exact = ACTIVATIONS[case.activation](sums)
-        error = _SLOPE * error + 5e-7 * (1 + exact.abs())
+        exact = activated(case.activation, sums)
+        rise = activated(case.activation, sums + error) - exact
+        error = torch.maximum(_SLOPE * error, rise) + 5e-7 * (1 + exact.abs())
         if gated:
             up, up_error = self._exact(a, weights[1], bias, case)
+            up = up_factor(case.activation, up)
             exact, error = exact * up, error * (up.abs() + up_error) + up_error * exact.abs()
         y = call()
         within(y[case.rows()], exact, error + last_place(exact.abs() + error, case.dtype) / 2)
@@ -135,5 +138,5 @@ def checks(device: torch.device, standard: bool) -> Iterator[Check]:
         every[f"16 bits by prepacked {name}"] = Operands(device, None, SCHEMES[name], prepacked=True)
     for operation, gated in (("linear", False), ("gated_linear", True)):
         for title, operands in every.items():
-            cases = _AWKWARD + _STANDARD * standard
+            cases = _AWKWARD + [Product(33, 136, 384, activation=SWIGLU)] * gated + _STANDARD * standard
             yield Check(operation, title, "bounds", cases, functools.partial(operands.product, gated))

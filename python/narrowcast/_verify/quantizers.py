@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 import narrowcast as nc
+from narrowcast._activation import FORMULAS, activated, up_factor
 from narrowcast._layout import FLOAT_DTYPES, ceil_div
+from narrowcast._library import native
 from narrowcast._quantized import Quantized, assembled
 from narrowcast._scheme import Format, ScaleLayout, Scheme
-from narrowcast._verify.check import ACTIVATIONS, Check, last_place, same_bytes, same_quantized, within
+from narrowcast._verify.check import SWIGLU, Check, last_place, same_bytes, same_quantized, within
 from narrowcast._verify.inputs import AWKWARD, SCHEMES, STANDARD, Input
 
 _STATIC = {"fp8_tensor": {"scale": 0.02}, "int8_tensor": {"scale": 0.1}, "nvfp4": {"global_scale": 0.01}}
@@ -74,8 +76,9 @@ def gate(device: torch.device, of: Scheme, given: dict[str, Any], activation: An
     same_quantized(nc.gated_quantize(x, of, activation=activation, **given), q)
     for rows in case.bands():
         gates, up = x[rows].double().chunk(2, -1)
-        exact = ACTIVATIONS[activation](gates) * up
-        within(y[rows], exact, last_place(exact, y.dtype) + 2**-21 * (gates * up).abs())
+        up = up_factor(activation, up)
+        exact = activated(activation, gates) * up
+        within(y[rows], exact, last_place(exact, y.dtype) + 2**-21 * torch.maximum((gates * up).abs(), exact.abs()))
 
 
 def amax(device: torch.device, block: tuple[int, int], case: Input) -> None:
@@ -88,7 +91,7 @@ def cast(device: torch.device, format: Format, dtype: torch.dtype) -> None:
     wide = dtype == torch.float32
     bits = torch.randint(2**32, (2**16,)).int() if wide else torch.arange(2**16).short()
     x = bits.view(dtype)
-    for saturate in (True,) if format in ("int8", "int4", "e2m1") else (True, False):
+    for saturate in (True, False) if native.formats[format]["has_nan"] else (True,):
         actual, expected = (nc.cast(x.to(where), format, saturate=saturate) for where in (device, "cpu"))
         same_bytes("the codes", actual, expected)
 
@@ -119,21 +122,16 @@ def checks(device: torch.device, standard: bool) -> Iterator[Check]:
         yield check("rms_norm_quantize", name, finite, norm, of, given)
     for name, of, given in fused:
         yield check("gated_quantize", f"{name}, silu", finite, gate, of, given, "silu")
-    for activation in ("gelu", "gelu_tanh", "relu"):
+    others = {name: name for name in FORMULAS if name != "silu"} | {"SwiGLU": SWIGLU}
+    for name, activation in others.items():
         yield check(
-            "gated_quantize",
-            f"fp8_group128, {activation}",
-            finite,
-            gate,
-            SCHEMES["fp8_group128"],
-            {},
-            activation,
+            "gated_quantize", f"fp8_group128, {name}", finite, gate, SCHEMES["fp8_group128"], {}, activation
         )
 
     small = [case for case in inputs if case.rows <= 1024]
     for block in ((-1, -1), (1, -1), (1, 32), (128, 128)):
         yield check("amax", f"blocks of {block}", small, amax, block)
-    for format in get_args(Format):
+    for format in native.formats:
         yield check("cast", format, FLOAT_DTYPES, cast, format)
     for layout in get_args(ScaleLayout)[1:]:
         yield check("with_layout", f"mxfp4 to {layout}", small, rewrite, SCHEMES["mxfp4"], layout)

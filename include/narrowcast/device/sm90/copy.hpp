@@ -7,11 +7,11 @@
 
 namespace narrowcast::device::sm90 {
 
-// Where a box begins in a [batches, rows, bytes] tensor. Loads past an edge give zeros, and stores are cut.
-struct Corner {
+// Where a box begins in a [matrices, rows, bytes] tensor. Loads past an edge give zeros, and stores are cut.
+struct BoxOrigin {
   uint32_t byte;
   uint32_t row;
-  uint32_t batch;
+  uint32_t matrix;
 };
 
 NC_DEVICE uint64_t cache_policy(bool evict_first) {
@@ -28,16 +28,16 @@ NC_DEVICE uint64_t cache_policy(bool evict_first) {
 NC_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // Into L2, which every write passes through. So unlike a load, this is safe before wait_for_inputs.
-NC_DEVICE void prefetch_box(const void* map, Corner at) {
+NC_DEVICE void prefetch_box(const void* map, BoxOrigin at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(at.byte),
-               "r"(at.row), "r"(at.batch));
+               "r"(at.row), "r"(at.matrix));
 }
 
-NC_DEVICE void load_box(void* to, const void* map, Corner at, Barrier& barrier, uint64_t policy) {
+NC_DEVICE void load_box(void* to, const void* map, BoxOrigin at, Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "l"(policy)
+      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier.address()), "l"(policy)
       : "memory");
 }
 
@@ -57,20 +57,20 @@ NC_DEVICE void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& b
 }
 
 // To the same place, and the same barrier, in both blocks of a cluster of two.
-NC_DEVICE void load_box_for_pair(void* to, const void* map, Corner at, Barrier& barrier) {
+NC_DEVICE void load_box_for_pair(void* to, const void* map, BoxOrigin at, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "h"(uint16_t{3})
+      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier.address()), "h"(uint16_t{3})
       : "memory");
 }
 
 // Each thread that wrote shared memory calls this before TMA or wgmma reads it.
 NC_DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-NC_DEVICE void store_box(const void* map, Corner at, const void* from) {
+NC_DEVICE void store_box(const void* map, BoxOrigin at, const void* from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map),
-               "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(shared_address(from))
+               "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(shared_address(from))
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }

@@ -39,11 +39,11 @@ NC_DEVICE void pin(uint32_t (&registers)[N]) {
   for (uint32_t& value : registers) pin(value);
 }
 
-NC_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-NC_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+NC_DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+NC_DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int Pending>
-NC_DEVICE void wait_for_products() {
+NC_DEVICE void mma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
@@ -66,19 +66,19 @@ NC_DEVICE void wait_for_products() {
 #define NC_EIGHT(i)                                                                                     \
   "+r"(d[i]), "+r"(d[(i) + 1]), "+r"(d[(i) + 2]), "+r"(d[(i) + 3]), "+r"(d[(i) + 4]), "+r"(d[(i) + 5]), \
       "+r"(d[(i) + 6]), "+r"(d[(i) + 7])
-#define NC_SUMS_16 NC_EIGHT(0)
-#define NC_SUMS_32 NC_SUMS_16, NC_EIGHT(8)
-#define NC_SUMS_64 NC_SUMS_32, NC_EIGHT(16), NC_EIGHT(24)
-#define NC_SUMS_112 NC_SUMS_64, NC_EIGHT(32), NC_EIGHT(40), NC_EIGHT(48)
-#define NC_SUMS_128 NC_SUMS_112, NC_EIGHT(56)
-#define NC_SUMS_256                                                                                 \
-  NC_SUMS_128, NC_EIGHT(64), NC_EIGHT(72), NC_EIGHT(80), NC_EIGHT(88), NC_EIGHT(96), NC_EIGHT(104), \
+#define NC_ACCUMULATORS_16 NC_EIGHT(0)
+#define NC_ACCUMULATORS_32 NC_ACCUMULATORS_16, NC_EIGHT(8)
+#define NC_ACCUMULATORS_64 NC_ACCUMULATORS_32, NC_EIGHT(16), NC_EIGHT(24)
+#define NC_ACCUMULATORS_112 NC_ACCUMULATORS_64, NC_EIGHT(32), NC_EIGHT(40), NC_EIGHT(48)
+#define NC_ACCUMULATORS_128 NC_ACCUMULATORS_112, NC_EIGHT(56)
+#define NC_ACCUMULATORS_256                                                                                 \
+  NC_ACCUMULATORS_128, NC_EIGHT(64), NC_EIGHT(72), NC_EIGHT(80), NC_EIGHT(88), NC_EIGHT(96), NC_EIGHT(104), \
       NC_EIGHT(112), NC_EIGHT(120)
 
 #define NC_WGMMA(n, types, signs)                                                                            \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k32." types \
                " {" NC_NAMES_##n "}, %0, %1, add" signs "; }"                                                \
-               : "+l"(rows), "+l"(columns), "+r"(add), NC_SUMS_##n)
+               : "+l"(rows), "+l"(columns), "+r"(add), NC_ACCUMULATORS_##n)
 
 #define NC_WGMMA_OF_WIDTH(n)                                                                 \
   if constexpr (Columns == (n) && F == Format::e4m3) NC_WGMMA(n, "f32.e4m3.e4m3", ", 1, 1"); \
@@ -87,7 +87,7 @@ NC_DEVICE void wait_for_products() {
 
 // Starts d = rows x columns, plus d if `add` is not zero.
 template <Format F, int Columns>
-NC_DEVICE void start_product(Accumulator<Columns>& d, uint64_t rows, uint64_t columns, uint32_t add) {
+NC_DEVICE void mma_async(Accumulator<Columns>& d, uint64_t rows, uint64_t columns, uint32_t add) {
   static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 112 || Columns == 128);
   NC_WGMMA_OF_WIDTH(16);
   NC_WGMMA_OF_WIDTH(32);
@@ -101,16 +101,16 @@ NC_DEVICE void start_product(Accumulator<Columns>& d, uint64_t rows, uint64_t co
   asm volatile(                                                                                            \
       "{ .reg .b32 r<4>; mov.b64 {r0, r1}, %0; mov.b64 {r2, r3}, %2; wgmma.mma_async.sync.aligned.m64n" #n \
       "k16.f32." types " {" NC_NAMES_##n "}, {r0, r1, r2, r3}, %1, 1, 1, 1, 0; }"                          \
-      : "+l"(low), "+l"(columns), "+l"(high), NC_SUMS_##n)
+      : "+l"(low), "+l"(columns), "+l"(high), NC_ACCUMULATORS_##n)
 
 #define NC_WGMMA_HALVES_OF_WIDTH(n)                                                          \
   if constexpr (Columns == (n) && T == DType::bf16) NC_WGMMA_FROM_REGISTERS(n, "bf16.bf16"); \
   if constexpr (Columns == (n) && T == DType::fp16) NC_WGMMA_FROM_REGISTERS(n, "f16.f16")
 
 // Starts d += rows x columns on 16-bit values. Register 2c + h of lane l in warp w holds row 16w + l / 4 +
-// 8h, at k = 8c + 2(l % 4) and the next. The registers must not change until the product is done.
+// 8h, at k = 8c + 2(l % 4) and the next. The registers must not change until the MMA is done.
 template <DType T, int Columns>
-NC_DEVICE void start_product(Accumulator<Columns>& d, const uint32_t* rows, uint64_t columns) {
+NC_DEVICE void mma_async(Accumulator<Columns>& d, const uint32_t* rows, uint64_t columns) {
   static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 128 || Columns == 256);
   uint64_t low = 0;
   uint64_t high = 0;

@@ -1,0 +1,150 @@
+// Fits the sm90 cost model to an H100's times, and prints its constants for src/matmul/sm90/cost.cpp:
+//
+//   narrowcast-bench --ops=products --plans=all | narrowcast-fit-sm90
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <iostream>
+#include <map>
+#include <regex>
+#include <string>
+#include <vector>
+
+#include "bench/command_line.hpp"
+#include "matmul/sm90/cost.hpp"
+#include "matmul/sm90/family.hpp"
+
+namespace narrowcast::bench {
+namespace {
+
+namespace sm90 = matmul::sm90;
+using sm90::Costs;
+
+struct Timed {
+  matmul::Candidate candidate;
+  double microseconds;
+};
+
+// One product on one shape.
+struct Sample {
+  problem::Linear problem;
+  std::vector<Timed> plans;
+};
+
+using Samples = std::map<std::string, Sample>;
+
+#define NC_FIELD(name) std::pair(#name, &Costs::name)
+constexpr std::array kFields{NC_FIELD(step_by_area),
+                             NC_FIELD(step_by_channels),
+                             NC_FIELD(step_by_tokens),
+                             NC_FIELD(step_by_zero_rows),
+                             NC_FIELD(step_latency),
+                             NC_FIELD(start),
+                             NC_FIELD(persistent_start),
+                             NC_FIELD(persistent_epilogue_by_area),
+                             NC_FIELD(split_k_epilogue_by_area),
+                             NC_FIELD(reduction),
+                             NC_FIELD(crowding),
+                             NC_FIELD(unsplit),
+                             NC_FIELD(oversize),
+                             NC_FIELD(l2_bytes_per_microsecond)};
+#undef NC_FIELD
+static_assert(sizeof(Costs) == kFields.size() * sizeof(double), "a cost is missing from kFields");
+
+// Groups the benchmark's rows by the set of constants that serves them.
+std::map<const Costs*, Samples> read(std::istream& table) {
+  const std::regex row(R"(((\w+)/(\d+)x(\d+)x(\d+))/(\S+) +([\d.]+) .*)");
+  const std::vector<Product> products = all_products();
+  std::map<const Costs*, Samples> sets;
+  std::smatch part;
+  for (std::string line; std::getline(table, line);) {
+    if (!std::regex_match(line, part, row)) continue;
+    const auto product = std::ranges::find(products, part.str(2), &Product::name);
+    if (product == products.end()) continue;
+    const problem::Linear problem =
+        product->made_up({std::stol(part[3]), std::stol(part[4]), std::stol(part[5])}, true).problem();
+    std::vector<matmul::Candidate> all;
+    sm90::add_candidates(problem, support::kH100, all);
+    const auto candidate = std::ranges::find(all, parse_plan(part.str(6)), &matmul::Candidate::plan);
+    if (candidate == all.end()) continue;
+    Sample& sample = sets[&sm90::costs_for(problem)][part.str(1)];
+    sample.problem = problem;
+    sample.plans.push_back({*candidate, std::stod(part[7])});
+  }
+  return sets;
+}
+
+// Both are means of logarithms.
+struct Score {
+  double regret = 0;         // the chosen plan's time over the best one's
+  double squared_error = 0;  // of the estimates. The regret alone is flat almost everywhere
+
+  double total() const { return regret + squared_error; }
+};
+
+Score score(const Samples& samples, const Costs& costs) {
+  Score result;
+  for (const auto& [name, sample] : samples) {
+    const auto estimate = [&](const Timed& plan) {
+      return sm90::microseconds(sample.problem, plan.candidate, support::kH100, costs);
+    };
+    const double best = std::ranges::min(sample.plans, {}, &Timed::microseconds).microseconds;
+    const auto count = static_cast<double>(samples.size());
+    result.regret += std::log(std::ranges::min(sample.plans, {}, estimate).microseconds / best) / count;
+    for (const Timed& plan : sample.plans) {
+      // A plan that is far from the best matters little.
+      const double error = std::log(estimate(plan) / plan.microseconds) * best / plan.microseconds;
+      result.squared_error += error * error / count / static_cast<double>(sample.plans.size());
+    }
+  }
+  return result;
+}
+
+// A compass search from the present constants, which needs no gradient.
+Costs fit(const Samples& samples, Costs costs) {
+  double lowest = score(samples, costs).total();
+  for (int halvings = 1; halvings <= 7;) {
+    const double before = lowest;
+    for (const auto& [name, field] : kFields) {
+      for (const double sign : {-1.0, 1.0}) {
+        Costs tried = costs;
+        tried.*field = std::max(0.0, costs.*field + std::ldexp(sign * (costs.*field + 0.05), -halvings));
+        const double total = score(samples, tried).total();
+        if (total >= lowest) continue;
+        lowest = total;
+        costs = tried;
+      }
+    }
+    if (lowest > before * 0.999) ++halvings;
+  }
+  return costs;
+}
+
+int run() {
+  const std::map<const Costs*, Samples> sets = read(std::cin);
+  for (const auto& [present, samples] : sets) {
+    const Costs costs = fit(samples, *present);
+    std::printf("// %zu products, such as %s. The chosen plans lose %.1f%% to the best, and lost %.1f%%.\n{",
+                samples.size(), samples.begin()->first.c_str(),
+                100 * std::expm1(score(samples, costs).regret),
+                100 * std::expm1(score(samples, *present).regret));
+    for (const auto& [name, field] : kFields) std::printf(".%s = %.3g, ", name, costs.*field);
+    std::puts("}");
+  }
+  if (sets.empty())
+    throw std::invalid_argument("the input has no times of sm90 plans; pipe in narrowcast-bench's table");
+  return 0;
+}
+
+}  // namespace
+}  // namespace narrowcast::bench
+
+int main() {
+  try {
+    return narrowcast::bench::run();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "narrowcast-fit-sm90: %s\n", error.what());
+    return 1;
+  }
+}

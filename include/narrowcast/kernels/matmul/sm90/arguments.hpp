@@ -1,0 +1,99 @@
+// What the host passes to the sm90 matmuls. This header needs no GPU compiler.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/kernels/matmul/schedule/dense.hpp"
+#include "narrowcast/kernels/matmul/weights/arguments.hpp"
+#include "narrowcast/problem/linear.hpp"
+
+namespace narrowcast::kernels::sm90 {
+
+// A step of the main loop takes this many bytes of each row, which is the width of a TMA box.
+inline constexpr uint32_t kStep = 128;
+
+// Block scales are fetched for this many steps at a time.
+inline constexpr uint32_t kScaleSteps = 8;
+
+// Whether TMA brings the activations' block scales, and which way they lie in memory.
+enum class ScaleBox : uint8_t { none, by_token, by_step };
+
+// A warp of a persistent kernel stores its part of the tile in subtiles of this size.
+inline constexpr uint32_t kSubtileRows = 16;
+NC_INLINE constexpr uint32_t subtile_columns(uint32_t channels) { return channels > 64 ? 64 : channels / 2; }
+
+// How each step's accumulator is promoted: added to fp32 sums outside the tensor core.
+enum class Promotion : uint8_t {
+  none,            // it is not; this is for int8, and for FP8 with fast_accum
+  unscaled,        // as it is
+  tile_scaled,     // times a scale for each token, and one that 16 or more channels share
+  channel_scaled,  // times a scale for each token, and one for each channel
+};
+
+// One compiled kernel. A split-K kernel is for few tokens: a cluster has one tile, its blocks divide K, and
+// the weights are the MMA's rows. Any other is persistent: each block takes tile after tile.
+struct Instance {
+  Format format = Format::e4m3;  // of the weight
+  Promotion promotion = Promotion::none;
+  bool split_k = false;
+  int tokens = 0;
+  int channels = 0;
+  int stages = 0;
+  int store_buffers = 0;               // of each warp, for subtiles on their way out
+  Decoding decoding = Decoding::none;  // these three are for weight-only kernels
+  DType values = DType::none;
+  int k_slices = 1;  // warpgroups that divide each stage's K
+
+  constexpr bool weight_only() const { return decoding != Decoding::none; }
+
+  // The elements of K in each stage.
+  constexpr uint32_t depth() const { return weight_only() && !split_k ? kStep / 2 : kStep * k_slices; }
+};
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+struct Args {
+  TensorMap a{};
+  TensorMap w[2]{};
+  TensorMap out{};  // as `output_origin` addresses it
+  TensorMap a_scales{};
+  ScaleBox scale_box = ScaleBox::none;
+  DenseSchedule schedule{};  // a tile for each cluster
+  uint32_t cluster = 1;      // blocks in each
+  uint32_t clusters = 0;
+  uint32_t steps = 0;
+  uint32_t stage_bytes = 0;  // that TMA delivers; in a weight-only kernel, for one box of tokens
+  uint32_t prefetch_steps = 0;
+  const float* weight_sums = nullptr;
+  problem::Linear problem{};
+};
+
+// TMA clips a store only at the edge of its tensor, but the rows after a tile's live ones may be another
+// tile's. So the output's map has two dimensions that both step by a row, and starts kSubtileRows rows before
+// the output. The first has just kSubtileRows entries: a box that begins `live` before its end is clipped to
+// that many rows. The second makes up the difference.
+struct OutputOrigin {
+  uint32_t clipped_row;
+  uint32_t row;
+};
+
+NC_INLINE constexpr OutputOrigin output_origin(const Tile& tile, uint32_t first_row) {
+  const uint32_t live = formats::smaller(formats::larger(tile.rows, first_row) - first_row, kSubtileRows);
+  return {kSubtileRows - live, tile.output_row + first_row + live};
+}
+
+inline constexpr uint32_t kWeightSumThreads = 256;
+
+// For the sum of each row of int8 weights, which a zero point in the activations multiplies.
+struct WeightSumArgs {
+  problem::Operand w[2]{};
+  float* sums = nullptr;  // [matrices, projections, n]
+  uint32_t projections = 1;
+  uint32_t rows = 0;  // of all the matrices
+  uint32_t n = 0;
+  uint32_t k = 0;
+};
+
+}  // namespace narrowcast::kernels::sm90

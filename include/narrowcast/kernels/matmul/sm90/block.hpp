@@ -1,0 +1,43 @@
+// A block's work: its tiles, its steps of K in each, and its place in the cluster.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/sm90/barrier.hpp"
+#include "narrowcast/kernels/matmul/sm90/arguments.hpp"
+
+namespace narrowcast::kernels::sm90 {
+
+namespace hw = device::sm90;
+
+// A persistent block takes every `clusters`-th tile, and the two blocks of a pair take its halves side by
+// side. A split-K block has one tile, and its share of that tile's steps.
+template <class C>
+struct BlockWork {
+  const Args& args;
+  uint32_t rank = hw::cluster_rank();
+  uint32_t first_index = device::block_index() / args.cluster;
+  uint32_t first_step = C::kSplitK ? args.steps * rank / args.cluster : 0;
+  uint32_t end_step = C::kSplitK ? args.steps * (rank + 1) / args.cluster : args.steps;
+  Tile first_tile = tile_at(first_index);
+
+  NC_DEVICE bool paired() const { return !C::kSplitK && args.cluster == 2; }
+
+  NC_DEVICE Tile tile_at(uint32_t index) const {
+    Tile tile = args.schedule.at(index);
+    if (!C::kSplitK) tile.channel += rank * (args.schedule.tile_channels / 2);
+    return tile;
+  }
+
+  template <class Body>
+  NC_DEVICE void for_each_tile(Body body) const {
+    if constexpr (C::kSplitK) {
+      body(first_tile);
+    } else {
+      for (uint32_t index = first_index; index < args.schedule.count; index += args.clusters)
+        body(tile_at(index));
+    }
+  }
+};
+
+}  // namespace narrowcast::kernels::sm90

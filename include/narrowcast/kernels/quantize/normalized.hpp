@@ -1,0 +1,204 @@
+// RMSNorm, and then any scale that is static or lies within a row. A block of threads takes a row.
+#pragma once
+
+#include <cstdint>
+
+#include "narrowcast/device/device.hpp"
+#include "narrowcast/device/reduce.hpp"
+#include "narrowcast/kernels/quantize/arguments.hpp"
+#include "narrowcast/kernels/quantize/encoder.hpp"
+#include "narrowcast/kernels/quantize/prologue.hpp"
+#include "narrowcast/kernels/quantize/scale.hpp"
+
+namespace narrowcast::kernels {
+
+// y is (x × weight) × the row's factor. Rounding keeps order, so y's extent follows from that of x × weight,
+// and one barrier serves both reductions.
+//
+// The order of the sum depends on the block's size alone, which the plan takes from the row's length alone.
+template <class R>
+class NormalizedRow {
+ public:
+  NC_DEVICE explicit NormalizedRow(const QuantizeArgs& args)
+      : args_(args),
+        x_(args.x),
+        row_(static_cast<uint32_t>(block_number(args.grid))),
+        bounds_(live_bounds(args.x)) {}
+
+  NC_DEVICE void run() {
+    const uint32_t first = device::thread_index() * kChunk;
+    const uint32_t step = device::block_size() * kChunk;
+    Cell cells[R::kPacks];
+    NC_UNROLL
+    for (uint32_t i = 0; i < R::kPacks; ++i) cells[i] = {row_, first + i * step};
+    Slot slots[R::kPacks];
+    prepare_slots<R>(args_, cells, bounds_, slots);
+    // Only the general kernel reads a second time. Whole waves take each round, since groups shuffle.
+    const auto for_the_rest = [&](auto visit) {
+      NC_NO_UNROLL
+      for (uint32_t column = R::kPacks * step; R::kGeneral && column < x_.columns; column += step)
+        visit(slot_at<R>(args_, {row_, first + column}, bounds_));
+    };
+
+    device::wait_for_inputs(device::Next::after_wait);
+    Chunk weighted[R::kPacks];
+    measure(slots, weighted);
+    for_the_rest([&](const Slot& slot) {
+      const Slot one[]{slot};
+      Chunk unused[1];
+      measure(one, unused);
+    });
+    global_scale_ = device::load_global_scale(args_.given_global_scale);
+    reduce();
+
+    encode(slots, weighted);
+    for_the_rest([&](const Slot& slot) {
+      const Slot one[]{slot};
+      Chunk again[1];
+      load_weights(one, again);
+      weigh(load_values<R>(x_.adds_residual ? residual_at(slot) : slot.values, x_.dtype, slot.count).chunk(0),
+            again[0]);
+      encode(one, again);
+    });
+    store_margins(args_);
+  }
+
+ private:
+  NC_DEVICE bool grouped() const {
+    return R::kGeneral ? args_.blocks.log2_block_columns != 31 : R::kGroup != 0;
+  }
+
+  NC_DEVICE std::byte* residual_at(const Slot& slot) const {
+    return x_.residual.at(slot.row, uint64_t{slot.column} * size_of(x_.dtype));
+  }
+
+  template <int N>
+  NC_DEVICE void load_weights(const Slot (&slots)[N], Chunk (&weights)[N]) const {
+    if (!R::kGeneral && x_.weight.dtype == DType::fp32) {
+      NC_UNROLL
+      for (int i = 0; i < N; ++i)
+        weights[i] = load_aligned_floats(x_.weight.data + uint64_t{slots[i].column} * 4, slots[i].count);
+    } else {
+      const problem::Array weight{x_.weight.data, R::kGeneral ? x_.weight.dtype : R::kDType};
+      PackOf<R> packs[N];
+      NC_UNROLL
+      for (int i = 0; i < N; ++i)
+        packs[i] = load_values<R>(weight.at(slots[i].column), weight.dtype, slots[i].count);
+      NC_UNROLL
+      for (int i = 0; i < N; ++i) weights[i] = packs[i].chunk(0);
+    }
+  }
+
+  NC_DEVICE void weigh(const Chunk& values, Chunk& weights) const {
+    NC_UNROLL
+    for (int i = 0; i < kChunk; ++i)
+      weights.value[i] =
+          values.value[i] * (R::kUsualNorm ? weights.value[i] : weights.value[i] + x_.weight_offset);
+  }
+
+  // Adds to the residual, the sum of squares and the extent.
+  template <int N>
+  NC_DEVICE void measure(const Slot (&slots)[N], Chunk (&weighted)[N]) {
+    PackOf<R> packs[N];
+    PackOf<R> residuals[N]{};
+    NC_UNROLL
+    for (int i = 0; i < N; ++i) packs[i] = load_values<R>(slots[i].values, x_.dtype, slots[i].count);
+    NC_UNROLL
+    for (int i = 0; i < N && x_.adds_residual; ++i)
+      residuals[i] = load_values<R>(residual_at(slots[i]), x_.dtype, slots[i].count);
+    load_weights(slots, weighted);
+    NC_UNROLL
+    for (int i = 0; i < N && x_.adds_residual; ++i) {
+      Chunk sum = packs[i].chunk(0);
+      NC_UNROLL
+      for (int j = 0; j < kChunk; ++j) sum.value[j] += residuals[i].chunk(0).value[j];
+      packs[i] = round_and_store<R>(sum, x_.dtype, residual_at(slots[i]), slots[i].count);
+    }
+    NC_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const Chunk values = packs[i].chunk(0);
+      float squares = 0;
+      NC_UNROLL
+      for (const float value : values.value) squares = fmaf(value, value, squares);
+      squares_ += squares;
+      weigh(values, weighted[i]);
+      if (!grouped()) extent_.include(GeneralPack{weighted[i]}.extent(args_.rule.zero_point));
+    }
+  }
+
+  NC_DEVICE void reduce() {
+    NC_SHARED device::WaveTotals totals;  // NOLINT(*-static-initializers): shared memory has none
+    device::begin_block_sum(squares_, totals);
+    if (grouped()) {
+      device::barrier();
+    } else {
+      extent_ = extent_.across_block(args_.rule.zero_point);
+    }
+    factor_ = device::rough_rsqrt(fmaf(device::end_block_sum(totals), x_.columns_reciprocal, x_.eps));
+  }
+
+  NC_DEVICE Chunk normalized(Chunk weighted) const {
+    NC_UNROLL
+    for (float& value : weighted.value) value *= factor_;
+    return weighted;
+  }
+
+  NC_DEVICE Extent row_extent() const {
+    const Chunk ends{{formats::float_of(extent_.above), formats::float_of(extent_.below)}};
+    const Chunk y = round_and_store<R>(normalized(ends), x_.dtype, nullptr, 0).chunk(0);
+    return {formats::magnitude_bits(y.value[0]),
+            args_.rule.zero_point ? formats::magnitude_bits(y.value[1]) : 0};
+  }
+
+  template <int N>
+  NC_DEVICE void encode(const Slot (&slots)[N], const Chunk (&weighted)[N]) const {
+    PackOf<R> packs[N];
+    NC_UNROLL
+    for (int i = 0; i < N; ++i) packs[i] = finish_prologue<R>(x_, slots[i], normalized(weighted[i]));
+    if (!grouped()) {
+      // A per-tensor scale is written even if no row is live.
+      const bool tensor =
+          R::kGeneral ? args_.blocks.kind == formats::BlockKind::tensor : args_.rule.is_static;
+      const Cell cell{tensor ? 0 : row_, 0};
+      if (!tensor && row_ >= bounds_.rows) return;
+      const Extent extent = row_extent();
+      const BlockScale scale = args_.rule.is_static ? static_scale(args_, cell, global_scale_)
+                                                    : dynamic_scale<R>(args_, extent, global_scale_);
+      ScaleWriter(args_, cell, cell.row == row_ && slots[0].column == 0).store(scale);
+      return Encoder<R>(args_, scale, extent).template store<N>(packs, slots);
+    }
+    NC_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const uint32_t lanes = 1U << args_.lanes_log2;
+      const Cell cell = R::kGeneral ? args_.blocks.scale_of({row_, slots[i].column})
+                                    : Cell{row_, slots[i].column / kChunk >> args_.lanes_log2};
+      const Extent extent = packs[i].extent(args_.rule.zero_point).across_lanes(lanes, args_.rule.zero_point);
+      if (slots[i].count == 0) continue;
+      const BlockScale scale = R::kGeneral && args_.rule.is_static
+                                   ? static_scale(args_, cell, global_scale_)
+                                   : dynamic_scale<R>(args_, extent, global_scale_);
+      ScaleWriter(args_, cell,
+                  R::kGeneral ? args_.blocks.starts_block({row_, slots[i].column})
+                              : device::thread_index() % lanes == 0)
+          .store(scale);
+      Encoder<R>(args_, scale, extent).template store<1>(packs + i, slots + i);
+    }
+  }
+
+  const QuantizeArgs& args_;
+  const problem::Source& x_;
+  uint32_t row_;
+  Bounds bounds_;
+  float squares_ = 0;
+  Extent extent_;
+  float factor_ = 1;
+  float global_scale_ = 1;
+};
+
+template <class R>
+NC_ROOMY_KERNEL void quantize_normalized(const QuantizeArgs arguments) {
+  const QuantizeArgs args = R::pin(arguments);
+  NormalizedRow<R>(args).run();
+}
+
+}  // namespace narrowcast::kernels

@@ -1,0 +1,169 @@
+// The load stage: a run of one row's values in a thread's registers. Outside the bounds they are zero.
+// A pack type has `load`, `extent` and `chunk`; the later stages know nothing else about the input.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "narrowcast/device/decode.hpp"
+#include "narrowcast/device/device.hpp"
+#include "narrowcast/device/memory.hpp"
+#include "narrowcast/kernels/quantize/extent.hpp"
+#include "narrowcast/kernels/quantize/position.hpp"
+#include "narrowcast/kernels/quantize/unaligned.hpp"
+#include "narrowcast/problem/operands.hpp"
+
+namespace narrowcast::kernels {
+
+// Values are divided and encoded eight at a time.
+inline constexpr int kChunk = 8;
+
+struct Chunk {
+  float value[kChunk];
+};
+
+// Aligned 16-bit values, kept as they came: half the registers, and two maxima an instruction.
+template <DType T, int Width>
+struct HalfPack {
+  device::Words<Width / 2> words;
+
+  NC_DEVICE static HalfPack load_at(const std::byte* address, uint32_t count) {
+    HalfPack pack{};
+    if (count != 0) pack.words = device::load<device::Words<Width / 2>>(address);
+    return pack;
+  }
+
+  NC_DEVICE static HalfPack load(const problem::Source& /*x*/, const Slot& slot) {
+    return load_at(slot.values, slot.count);
+  }
+
+  NC_DEVICE Extent extent(bool /*two_sided*/) const {
+    uint32_t pair = 0;
+    NC_UNROLL
+    for (int i = 0; i < Width / 2; i += 2) {
+      const uint32_t next = device::max_magnitudes<T>(words.word[i], words.word[i + 1]);
+      pair = i == 0 ? next : device::max_magnitudes<T>(pair, next);
+    }
+    pair = device::max_magnitudes<T>(pair, pair << 16 | pair >> 16);
+    return {formats::bits_of(device::widen_pair(T, pair & 0x7FFF7FFFU).high)};
+  }
+
+  NC_DEVICE Chunk chunk(int index) const {
+    Chunk result;
+    NC_UNROLL
+    for (int i = 0; i < kChunk; i += 2) {
+      const device::FloatPair pair = device::widen_pair(T, words.word[(index * kChunk + i) / 2]);
+      result.value[i] = pair.low;
+      result.value[i + 1] = pair.high;
+    }
+    return result;
+  }
+};
+
+// The same from any address of an element, and up to any end of a row.
+template <DType T>
+struct RaggedPack : HalfPack<T, kChunk> {
+  NC_DEVICE static RaggedPack load(const problem::Source& /*x*/, const Slot& slot) {
+    return {{load_halves(slot.values, slot.count)}};
+  }
+};
+
+NC_DEVICE Chunk widened(const device::Words<kChunk / 2>& words, DType dtype) {
+  if (dtype == DType::fp16) return HalfPack<DType::fp16, kChunk>{words}.chunk(0);
+  return HalfPack<DType::bf16, kChunk>{words}.chunk(0);
+}
+
+// Eight, or none.
+NC_DEVICE Chunk load_aligned_floats(const std::byte* address, uint32_t count) {
+  device::Words<kChunk> words{};
+  if (count != 0) words = device::load<device::Words<kChunk>>(address);
+  Chunk chunk;
+  NC_UNROLL
+  for (int i = 0; i < kChunk; ++i) chunk.value[i] = formats::float_of(words.word[i]);
+  return chunk;
+}
+
+// The first `count` of eight fp32, fp16 or bf16 values, at any element's address.
+NC_DEVICE Chunk load_chunk(const std::byte* address, DType dtype, uint32_t count) {
+  if (dtype != DType::fp32) return widened(load_halves(address, count), dtype);
+  if (count == kChunk && device::is_aligned(address, 16)) return load_aligned_floats(address, count);
+  Chunk chunk{};
+  NC_UNROLL
+  for (uint32_t i = 0; i < kChunk; ++i) {
+    if (i < count) chunk.value[i] = device::load<float>(address + size_t{4} * i);
+  }
+  return chunk;
+}
+
+NC_DEVICE Chunk load_fp8_chunk(const problem::Source& x, const std::byte* address, uint32_t count) {
+  const uint64_t codes = device::load_bytes(address, kChunk, count);
+  Chunk chunk;
+  if (x.dtype == DType::e4m3) {
+    device::decode<Format::e4m3>(codes, chunk.value);
+  } else if (x.dtype == DType::e4m3fnuz) {
+    device::decode<Format::e4m3fnuz>(codes, chunk.value);
+  } else {
+    device::decode<Format::e5m2>(codes, chunk.value);
+  }
+  const float scale = device::load_float(x.scale, 0);
+  const float global_scale = device::load_global_scale(x.global_scale);
+  NC_UNROLL
+  for (uint32_t i = 0; i < kChunk; ++i) {
+    chunk.value[i] = i < count ? formats::dequantized(chunk.value[i], scale, global_scale, DType::fp32) : 0;
+  }
+  return chunk;
+}
+
+// Any input type, alignment and row end, times the channel scale.
+struct GeneralPack {
+  Chunk values;
+
+  NC_DEVICE static GeneralPack load(const problem::Source& x, const Slot& slot) {
+    if (slot.count == 0) return {};
+    Chunk chunk =
+        x.scale ? load_fp8_chunk(x, slot.values, slot.count) : load_chunk(slot.values, x.dtype, slot.count);
+    if (x.channel_scale) {
+      const Chunk factors = load_chunk(x.channel_scale.at(slot.column), x.channel_scale.dtype, slot.count);
+      NC_UNROLL
+      for (int i = 0; i < kChunk; ++i) chunk.value[i] *= factors.value[i];
+    }
+    return {chunk};
+  }
+
+  NC_DEVICE Extent extent(bool two_sided) const {
+    Extent result;
+    NC_UNROLL
+    for (const float value : values.value) {
+      const uint32_t magnitude = formats::magnitude_bits(value);
+      result.include(two_sided && value < 0 ? Extent{0, magnitude} : Extent{magnitude, 0});
+    }
+    return result;
+  }
+
+  NC_DEVICE Chunk chunk(int /*index*/) const { return values; }
+};
+
+// Aligned fp32 values.
+struct FloatPack : GeneralPack {
+  NC_DEVICE static FloatPack load(const problem::Source& /*x*/, const Slot& slot) {
+    return {{load_aligned_floats(slot.values, slot.count)}};
+  }
+};
+
+template <class R>
+using TunedPack = std::conditional_t<
+    R::kDType == DType::fp32, FloatPack,
+    std::conditional_t<R::kInput == Input::ragged, RaggedPack<R::kDType>, HalfPack<R::kDType, R::kWidth>>>;
+
+template <class R>
+using PackOf = std::conditional_t<R::kGeneral, GeneralPack, TunedPack<R>>;
+
+template <class Pack, int N>
+NC_DEVICE Extent extent_of(const Pack (&packs)[N], bool two_sided) {
+  Extent extent;
+  NC_UNROLL
+  for (const Pack& pack : packs) extent.include(pack.extent(two_sided));
+  return extent;
+}
+
+}  // namespace narrowcast::kernels

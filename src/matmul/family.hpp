@@ -1,0 +1,58 @@
+// A family of matmul kernels, as the planner sees it. families.cpp lists them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "narrowcast/context.hpp"
+#include "narrowcast/problem/linear.hpp"
+#include "narrowcast/status.hpp"
+#include "narrowcast/tuning.hpp"
+
+namespace narrowcast::matmul {
+
+struct Family;
+
+// One way to run a product.
+struct Candidate {
+  const Family* family = nullptr;
+  LinearPlan plan{};
+  size_t instance = 0;     // in the family's own table of kernels
+  float microseconds = 0;  // the cost model's estimate
+};
+
+enum class WeightLayout : uint8_t { plain, panels };
+
+// All but `launch` are pure functions, so tests can give them any device.
+struct Family {
+  std::string_view name;  // in NARROWCAST_DISABLE and `narrowcast info`
+  size_t instances;       // the size of its table of kernels
+
+  bool (*runs_on)(const DeviceFacts& facts);
+
+  // Appends each of its plans that can run the product.
+  void (*add_candidates)(const problem::Linear& problem, const DeviceFacts& facts,
+                         std::vector<Candidate>& all);
+
+  double (*microseconds)(const problem::Linear& problem, const Candidate& candidate,
+                         const DeviceFacts& facts);
+
+  // The layout in which it multiplies such a weight fastest by 16-bit activations.
+  WeightLayout (*weight_layout)(const Scheme& scheme, bool has_offset);
+
+  Status (*launch)(const Context& context, const DeviceFacts& facts, const problem::Linear& problem,
+                   const Candidate& candidate);
+};
+
+// The last one takes every product on every GPU.
+std::span<const Family* const> families();
+
+// A family may keep a float for each of the weights' rows in the workspace, up to this many bytes. The extra
+// float is to align them.
+inline constexpr size_t kMaxWorkspace = size_t{32} << 20;
+constexpr uint64_t weight_sum_bytes(uint64_t rows) { return (rows + 1) * sizeof(float); }
+
+}  // namespace narrowcast::matmul

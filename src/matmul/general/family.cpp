@@ -1,0 +1,65 @@
+#include "matmul/general/family.hpp"
+
+#include <cmath>
+
+#include "gpu/launch.hpp"
+
+namespace narrowcast::matmul::general {
+namespace {
+
+// These only rank this family's two tiles, and keep both behind any tuned family.
+constexpr double kStartMicroseconds = 4;
+constexpr double kSmallTileStepMicroseconds = 2;
+constexpr double kLargeTileStepMicroseconds = 3;
+constexpr double kResidentBlocks = 2;
+
+MmaType mma_type(const problem::Linear& problem, const DeviceFacts& facts) {
+  const Format format = problem.a.format;
+  if (!problem.a.quantized() || format != problem.w[0].format) return MmaType::halves;
+  if (format == Format::int8) return MmaType::int8;
+  return facts.multiplies(format) ? MmaType::fp8 : MmaType::halves;
+}
+
+kernels::DenseSchedule schedule_of(const problem::Linear& problem, const LinearPlan& plan) {
+  return {problem, static_cast<uint32_t>(plan.tokens), plan.channels / problem.projections()};
+}
+
+void add_candidates(const problem::Linear& problem, const DeviceFacts& facts, std::vector<Candidate>& all) {
+  for (size_t index = 0; index < kInstances.size(); ++index) {
+    const Instance& instance = kInstances[index];
+    if (instance.type == mma_type(problem, facts))
+      all.push_back({&kFamily, {LinearPlan::Kernel::portable, instance.tokens, instance.channels}, index});
+  }
+}
+
+double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts) {
+  const LinearPlan& plan = candidate.plan;
+  const double waves =
+      std::ceil(schedule_of(problem, plan).count / (kResidentBlocks * facts.multiprocessors));
+  const double steps =
+      formats::ceil_div(problem.k, problem.a.quantized() ? 128 : 64) * (plan.channels / 128.0);
+  return kStartMicroseconds +
+         waves * (steps + 1) * (plan.tokens > 16 ? kLargeTileStepMicroseconds : kSmallTileStepMicroseconds);
+}
+
+Status launch(const Context& context, const DeviceFacts& facts, const problem::Linear& problem,
+              const Candidate& candidate) {
+  const kernels::DenseSchedule schedule = schedule_of(problem, candidate.plan);
+  const plan::Launch<kernels::general::Args> planned{
+      .instance = candidate.instance,
+      .threads = kernels::general::kThreads,
+      .args = {.grid = {.blocks = schedule.count}, .schedule = schedule, .problem = problem}};
+  return gpu::launch_all(context, facts, planned, kernel(candidate.instance));
+}
+
+}  // namespace
+
+constinit const Family kFamily{.name = "general",
+                               .instances = kInstances.size(),
+                               .runs_on = [](const DeviceFacts&) { return true; },
+                               .add_candidates = add_candidates,
+                               .microseconds = microseconds,
+                               .weight_layout = [](const Scheme&, bool) { return WeightLayout::plain; },
+                               .launch = launch};
+
+}  // namespace narrowcast::matmul::general

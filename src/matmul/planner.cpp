@@ -1,0 +1,77 @@
+#include "matmul/planner.hpp"
+
+#include <algorithm>
+#include <string>
+
+namespace narrowcast::matmul {
+namespace {
+
+std::string type_of(const problem::Operand& operand) {
+  if (!operand.quantized()) return std::string(name(operand.values));
+  const auto size = [](int log2) {
+    return log2 == problem::kWholeDimension ? std::string("all") : std::to_string(1 << log2);
+  };
+  return std::string(name(operand.format)) + "/" + size(operand.log2_block_rows) + "x" +
+         size(operand.log2_block_columns) + (operand.offset ? "/shifted" : "") +
+         (operand.prepacked() ? "/prepacked" : "");
+}
+
+}  // namespace
+
+Status parse_disabled(std::string_view text, FamilySet& disabled) {
+  const auto optional = families().first(families().size() - 1);
+  disabled = {};
+  while (!text.empty()) {
+    const std::string_view word = text.substr(0, text.find_first_of(", "));
+    text.remove_prefix(std::min(word.size() + 1, text.size()));
+    if (word.empty()) continue;
+    const auto found = std::ranges::find(optional, word, &Family::name);
+    if (found == optional.end()) {
+      std::string message =
+          "NARROWCAST_DISABLE holds '" + std::string(word) + "'; the families that can be switched off are:";
+      for (const Family* family : optional) message.append(" ").append(family->name);
+      return {StatusCode::invalid_argument, message};
+    }
+    disabled.set(found - optional.begin());
+  }
+  return {};
+}
+
+FamilySet usable_families(const DeviceFacts& facts, FamilySet disabled) {
+  FamilySet usable;
+  for (size_t index = 0; index < families().size(); ++index)
+    usable[index] = families()[index]->runs_on(facts);
+  return usable & ~disabled;
+}
+
+std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFacts& facts,
+                                  FamilySet usable) {
+  std::vector<Candidate> all;
+  all.reserve(64);
+  for (size_t index = 0; index < families().size(); ++index) {
+    if (usable[index]) families()[index]->add_candidates(problem, facts, all);
+  }
+  for (Candidate& candidate : all)
+    candidate.microseconds = static_cast<float>(candidate.family->microseconds(problem, candidate, facts));
+  return all;
+}
+
+bool wants_prepacked(const Scheme& scheme, bool has_offset, FamilySet usable) {
+  for (size_t index = 0; index < families().size(); ++index) {
+    if (usable[index] && families()[index]->weight_layout(scheme, has_offset) == WeightLayout::panels)
+      return true;
+  }
+  return false;
+}
+
+// Tuning tables store these words.
+TuningKey tuning_key(const problem::Linear& problem, const DeviceFacts& facts) {
+  std::string types = type_of(problem.a) + " " + type_of(problem.w[0]) + " ";
+  types += name(problem.out_dtype);
+  if (problem.gated) types += " gated";
+  if (problem.fast_accum) types += " fast_accum";
+  if (problem.batches > 1) types += " batches=" + std::to_string(problem.batches);
+  return {facts.name, types, problem.n, problem.k};
+}
+
+}  // namespace narrowcast::matmul

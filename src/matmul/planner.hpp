@@ -1,0 +1,27 @@
+// Which matmul kernel runs: pure functions of a problem, a device's facts and the families that are allowed.
+#pragma once
+
+#include <bitset>
+#include <string_view>
+#include <vector>
+
+#include "matmul/family.hpp"
+
+namespace narrowcast::matmul {
+
+// A bit for each entry of `families()`.
+using FamilySet = std::bitset<32>;
+
+// Reads a value of NARROWCAST_DISABLE: names, with commas or spaces between them.
+Status parse_disabled(std::string_view text, FamilySet& disabled);
+
+FamilySet usable_families(const DeviceFacts& facts, FamilySet disabled);
+
+// Every plan of those families that can run the problem, with its estimated time. There is always one.
+std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFacts& facts, FamilySet usable);
+
+bool wants_prepacked(const Scheme& scheme, bool has_offset, FamilySet usable);
+
+TuningKey tuning_key(const problem::Linear& problem, const DeviceFacts& facts);
+
+}  // namespace narrowcast::matmul

@@ -1,0 +1,152 @@
+#include "matmul/sm90/arguments.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace narrowcast::matmul::sm90 {
+namespace {
+
+using kernels::sm90::kScaleSteps;
+using kernels::sm90::kStep;
+using kernels::sm90::kSubtileRows;
+using kernels::sm90::ScaleBox;
+
+// About what memory delivers between one kernel's last load and the next one's first.
+constexpr uint64_t kPrefetchBytes = 4 << 20;
+
+TensorMapSpec map_of(const problem::Matrix& data, uint64_t bytes, uint64_t rows, uint32_t matrices,
+                     uint64_t matrix_bytes) {
+  // A lone row may have any stride, and so may a lone matrix, which TMA would refuse.
+  const uint64_t pitch = rows == 1 && matrices == 1 ? formats::round_up(bytes, 16) : data.row_bytes;
+  return {.address = reinterpret_cast<uintptr_t>(data.data),
+          .sizes = {bytes, rows, matrices},
+          .strides = {pitch, matrices == 1 ? pitch : matrix_bytes}};
+}
+
+TensorMapSpec boxed(TensorMapSpec map, uint32_t bytes, uint32_t rows) {
+  map.box_width = bytes;
+  map.box_rows = rows;
+  return map;
+}
+
+// The map that kernels::sm90::output_origin describes. No box ever touches the rows before the output.
+TensorMapSpec clippable(TensorMapSpec map) {
+  map.address -= kSubtileRows * map.strides[0];
+  map.sizes = {map.sizes[0], kSubtileRows, map.sizes[1] + 1};
+  return map;
+}
+
+// Copied word by word, the activations' scales would cost the largest tile 5%. Small tiles do better that
+// way.
+void load_scales_by_tma(const problem::Linear& problem, uint32_t tokens, Launch& launch) {
+  const problem::Operand& a = problem.a;
+  if (a.log2_block_rows != 0 || 1U << a.log2_block_columns != kStep) return;
+  const uint64_t rows = a.scale_row(problem.batches - 1, problem.m - 1) + 1;
+  const bool by_token = a.scale_grid.column_stride == 1;
+  if (!by_token && a.matrix_scale_rows % 4 != 0 && problem.batches > 1) return;
+  const uint64_t pitch =
+      uint64_t{by_token ? a.scale_grid.row_stride : a.scale_grid.column_stride} * sizeof(float);
+  TensorMapSpec map{.address = reinterpret_cast<uintptr_t>(a.scale.data),
+                    .sizes = {launch.args.steps, rows, 1},
+                    .strides = {pitch, pitch},
+                    .box_width = kScaleSteps,
+                    .box_rows = tokens,
+                    .words = true};
+  if (!by_token) {
+    std::swap(map.sizes[0], map.sizes[1]);
+    std::swap(map.box_width, map.box_rows);
+  }
+  map.strides[1] *= map.sizes[1];
+  if (!tma_takes(map)) return;
+  launch.a_scales = map;
+  launch.args.scale_box = by_token ? ScaleBox::by_token : ScaleBox::by_step;
+}
+
+void add_8_bit_arguments(const problem::Linear& problem, const Instance& instance, std::byte* workspace,
+                         Launch& launch) {
+  const uint32_t channels = std::min(instance.channels / problem.projections(), problem.n);
+  for (uint32_t i = 0; i < problem.projections(); ++i)
+    launch.w[i] = boxed(operand_map(problem, problem.w[i], problem.n), kStep, channels);
+  launch.args.stage_bytes += channels * problem.projections() * kStep;
+  if (!instance.split_k) {
+    const uint32_t bytes =
+        std::min(128U, kernels::sm90::subtile_columns(instance.channels) * size_of(problem.out_dtype));
+    launch.out = boxed(clippable(output_map(problem)), bytes, kSubtileRows);
+    if (instance.tokens > 128) load_scales_by_tma(problem, instance.tokens, launch);
+  }
+  if (!problem.a.offset) return;
+  auto* sums = reinterpret_cast<float*>(workspace + -reinterpret_cast<uintptr_t>(workspace) % sizeof(float));
+  launch.args.weight_sums = sums;
+  launch.weight_sums = {.w = {problem.w[0], problem.w[1]},
+                        .sums = sums,
+                        .projections = problem.projections(),
+                        .rows = static_cast<uint32_t>(weight_rows(problem)),
+                        .n = problem.n,
+                        .k = problem.k};
+}
+
+}  // namespace
+
+TensorMapSpec operand_map(const problem::Linear& problem, const problem::Operand& operand, uint32_t rows) {
+  return map_of(operand.data, uint64_t{problem.k} * operand.bits() / 8, rows,
+                operand.matrix_bytes == 0 ? 1 : problem.batches, operand.matrix_bytes);
+}
+
+TensorMapSpec output_map(const problem::Linear& problem) {
+  const uint64_t rows = uint64_t{problem.batches - 1} * problem.out_matrix_rows + problem.m;
+  return map_of(problem.out, uint64_t{problem.n} * size_of(problem.out_dtype), rows, 1, 0);
+}
+
+// A box may begin up to a tile past the edge, and its origin is an int32.
+bool tma_takes(const TensorMapSpec& map) {
+  constexpr uint64_t kMaxStride = uint64_t{1} << 40;
+  return (map.address | map.strides[0] | map.strides[1]) % 16 == 0 && map.strides[0] >= map.sizes[0] &&
+         std::max(map.strides[0], map.strides[1]) < kMaxStride &&
+         std::max(map.sizes[0], map.sizes[1]) < INT32_MAX - 1024;
+}
+
+uint64_t weight_rows(const problem::Linear& problem) {
+  const bool shared = problem.w[0].matrix_bytes == 0 && problem.w[0].panels.per_matrix == 0;
+  return uint64_t{shared ? 1 : problem.batches} * problem.projections() * problem.n;
+}
+
+uint32_t step_count(const problem::Linear& problem, const Instance& instance) {
+  const uint64_t k =
+      problem.w[0].prepacked() ? uint64_t{problem.w[0].panels.units} * formats::kUnitColumns : problem.k;
+  return (k + instance.depth() - 1) / instance.depth();
+}
+
+kernels::DenseSchedule schedule_of(const problem::Linear& problem, const LinearPlan& plan) {
+  const uint32_t side_by_side = plan.kernel == LinearPlan::Kernel::wide ? plan.cluster : 1;
+  return {problem, static_cast<uint32_t>(plan.tokens), plan.channels / problem.projections() * side_by_side};
+}
+
+Launch make_launch(const problem::Linear& problem, const Candidate& candidate, std::byte* workspace,
+                   const DeviceFacts& facts, bool dependent) {
+  const LinearPlan& plan = candidate.plan;
+  const Instance& instance = kInstances[candidate.instance];
+  const bool paired = !instance.split_k && plan.cluster == 2;
+  Launch launch;
+  kernels::sm90::Args& args = launch.args;
+  args.problem = problem;
+  args.schedule = schedule_of(problem, plan);
+  args.steps = step_count(problem, instance);
+  args.cluster = plan.cluster;
+  const uint32_t resident = std::max(facts.multiprocessors / plan.cluster, 1);
+  args.clusters = instance.split_k ? args.schedule.count : std::min(args.schedule.count, resident);
+  launch.blocks = args.clusters * plan.cluster;
+
+  // Boxes are no taller than their tensors, since TMA is slow to fill rows with zeros.
+  const uint32_t tokens = paired ? plan.tokens : std::min<uint32_t>(plan.tokens, problem.m);
+  launch.a = boxed(operand_map(problem, problem.a, problem.m), kStep, paired ? tokens / 2 : tokens);
+  args.stage_bytes = tokens * kStep;
+  if (!instance.weight_only()) add_8_bit_arguments(problem, instance, workspace, launch);
+
+  if (dependent) {
+    const uint64_t bytes_a_step = weight_rows(problem) * instance.depth() * problem.w[0].bits() / 8;
+    args.prefetch_steps = kPrefetchBytes / (bytes_a_step * (instance.split_k ? plan.cluster : 1));
+  }
+  return launch;
+}
+
+}  // namespace narrowcast::matmul::sm90

@@ -1,0 +1,99 @@
+// Which sm90 kernels can run a product.
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "matmul/sm90/arguments.hpp"
+#include "matmul/sm90/family.hpp"
+
+namespace narrowcast::matmul::sm90 {
+namespace {
+
+using problem::Operand;
+
+// From this many steps on, a sum of int8 products could overflow int32.
+constexpr uint32_t kInt32Steps = 1024;
+
+bool takes_8_bits(const problem::Linear& problem) {
+  const auto takes = [&](const Operand& operand, uint32_t rows) {
+    const bool fp32_scales = operand.scale && operand.scale.dtype == DType::fp32;
+    return operand.quantized() && operand.format == problem.a.format && !operand.transposed() &&
+           !operand.prepacked() && tma_takes(operand_map(problem, operand, rows)) &&
+           (fp32_scales || !problem.blockwise());
+  };
+  if (problem.k == 0 || !takes(problem.a, problem.m)) return false;
+  for (uint32_t i = 0; i < problem.projections(); ++i) {
+    if (!takes(problem.w[i], problem.n) || problem.w[i].offset) return false;
+  }
+  if (!problem.a.offset) return true;
+  const bool alike = !problem.gated || (problem.w[0].matrix_bytes == 0) == (problem.w[1].matrix_bytes == 0);
+  return !problem.blockwise() && alike && weight_sum_bytes(weight_rows(problem)) <= kMaxWorkspace;
+}
+
+bool promotion_suits(const problem::Linear& problem, const Instance& instance) {
+  // A tile must not cut across the tiles that the activations' scales are for.
+  if (problem.a.log2_block_rows != 0 && instance.tokens > int64_t{1} << problem.a.log2_block_rows)
+    return false;
+  switch (instance.promotion) {
+    case Promotion::none:
+      return !problem.blockwise() &&
+             (instance.format == Format::int8 ? step_count(problem, instance) < kInt32Steps
+                                              : problem.fast_accum);
+    case Promotion::unscaled: return !problem.blockwise();
+    case Promotion::tile_scaled: return problem.blockwise() && problem.w[0].log2_block_rows != 0;
+    case Promotion::channel_scaled: break;
+  }
+  return problem.blockwise();
+}
+
+Decoding decoding_of(const problem::Linear& problem) {
+  const Operand& w = problem.w[0];
+  if (problem.a.quantized() || !w.prepacked() || !tma_takes(operand_map(problem, problem.a, problem.m)))
+    return Decoding::none;
+  // One decoding serves both weights.
+  if (problem.gated && problem.w[1].offset.dtype != w.offset.dtype) return Decoding::none;
+  return kernels::decoding_for(w.format, w.blockwise() ? 1 << w.log2_block_columns : -1, w.scale.dtype,
+                               static_cast<bool>(w.offset));
+}
+
+bool epilogue_suits(const problem::Linear& problem, const Instance& instance) {
+  // A tile of one panel cannot be half gate and half up projection.
+  if (instance.split_k)
+    return !(instance.weight_only() && problem.gated && instance.channels == formats::kPanelRows);
+  const TensorMapSpec out = output_map(problem);
+  if (instance.weight_only()) {
+    // A thread stores two channels at once.
+    return !problem.gated && !formats::holds_codes(problem.out_dtype) &&
+           (out.address | out.strides[0] | out.sizes[0]) % (2 * size_of(problem.out_dtype)) == 0;
+  }
+  // TMA clips a store at a multiple of 16 bytes, and would write past a row that ends between two.
+  return tma_takes(out) && out.sizes[0] % 16 == 0 && problem.out_dtype != DType::e4m3fnuz &&
+         (!problem.gated || std::has_single_bit<uint32_t>(instance.channels));
+}
+
+}  // namespace
+
+void add_candidates(const problem::Linear& problem, const DeviceFacts& /*facts*/,
+                    std::vector<Candidate>& all) {
+  const Decoding decoding = decoding_of(problem);
+  if (decoding == Decoding::none && !takes_8_bits(problem)) return;
+  for (size_t index = 0; index < kInstances.size(); ++index) {
+    const Instance& instance = kInstances[index];
+    if (instance.decoding != decoding || instance.values != problem.a.values ||
+        instance.format != problem.w[0].format)
+      continue;
+    if ((!instance.weight_only() && !promotion_suits(problem, instance)) ||
+        !epilogue_suits(problem, instance))
+      continue;
+    LinearPlan plan{instance.split_k ? LinearPlan::Kernel::narrow : LinearPlan::Kernel::wide, instance.tokens,
+                    instance.channels};
+    if (std::ranges::find(all, plan, &Candidate::plan) != all.end()) continue;
+    for (const int cluster : {1, 2, 3, 4, 6, 8}) {
+      plan.cluster = cluster;
+      if (std::cmp_less_equal(cluster, instance.split_k ? step_count(problem, instance) : 2))
+        all.push_back({&kFamily, plan, index});
+    }
+  }
+}
+
+}  // namespace narrowcast::matmul::sm90

@@ -1,0 +1,108 @@
+#include "matmul/sm90/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "matmul/sm90/arguments.hpp"
+
+namespace narrowcast::matmul::sm90 {
+namespace {
+
+using formats::ceil_div;
+using kernels::sm90::kStep;
+
+constexpr double kMemoryBytesPerMicrosecond = 3.0e6;
+
+// A cluster lies within one GPC, so one of over 2 blocks idles this share of the multiprocessors, and one of
+// over 4 as many again.
+constexpr double kIdleShare = 0.09;
+
+constexpr Costs kEightBits{.step_by_area = 0.22,
+                           .step_by_channels = 0.015,
+                           .step_by_tokens = 0.023,
+                           .step_by_zero_rows = 0.34,
+                           .step_latency = 0.14,
+                           .start = 2.4,
+                           .persistent_start = 0.11,
+                           .persistent_epilogue_by_area = 2.7,
+                           .split_k_epilogue_by_area = 7.1,
+                           .reduction = 0.3,
+                           .crowding = 0.41,
+                           .unsplit = 1.3,
+                           .oversize = 1.1,
+                           .l2_bytes_per_microsecond = 6.1e6};
+constexpr Costs kFourBitWeights{.step_by_area = 0.53,
+                                .step_by_channels = 0.19,
+                                .step_by_zero_rows = 0.98,
+                                .step_latency = 0.036,
+                                .start = 3.5,
+                                .persistent_epilogue_by_area = 3.1,
+                                .split_k_epilogue_by_area = 5.9,
+                                .crowding = 0.23,
+                                .l2_bytes_per_microsecond = 9.4e6};
+constexpr Costs kEightBitWeights{.step_by_area = 0.32,
+                                 .step_by_channels = 0.34,
+                                 .step_by_tokens = 0.028,
+                                 .step_by_zero_rows = 0.85,
+                                 .start = 4.4,
+                                 .persistent_epilogue_by_area = 6.3,
+                                 .split_k_epilogue_by_area = 8.0,
+                                 .crowding = 0.02,
+                                 .l2_bytes_per_microsecond = 7.2e6};
+
+// The largest, and a little more where another comes close.
+double soft_maximum(double a, double b, double c) {
+  const auto eighth_power = [](double x) { return x * x * (x * x) * (x * x * (x * x)); };
+  return std::sqrt(std::sqrt(std::sqrt(eighth_power(a) + eighth_power(b) + eighth_power(c))));
+}
+
+}  // namespace
+
+const Costs& costs_for(const problem::Linear& problem) {
+  if (problem.a.quantized()) return kEightBits;
+  return problem.w[0].bits() == 4 ? kFourBitWeights : kEightBitWeights;
+}
+
+double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,
+                    const Costs& costs) {
+  const LinearPlan& plan = candidate.plan;
+  const Instance& instance = kInstances[candidate.instance];
+  const bool split_k = instance.split_k;
+  const kernels::DenseSchedule schedule = schedule_of(problem, plan);
+
+  // The busiest multiprocessor has this many blocks, or tiles. Small blocks run two at a time.
+  const double usable =
+      facts.multiprocessors * (1 - (plan.cluster > 2 ? kIdleShare : 0) - (plan.cluster > 4 ? kIdleShare : 0));
+  const double blocks = std::ceil(static_cast<double>(schedule.count) * plan.cluster / usable);
+  const double rounds = split_k && plan.tokens <= 32 ? std::ceil(blocks / 2) : blocks;
+  const uint32_t depth = std::max(instance.depth(), kStep);
+  const double steps =
+      static_cast<double>(ceil_div(ceil_div(problem.k, depth), split_k ? plan.cluster : 1) * depth) / kStep;
+
+  const double tokens = plan.tokens / 128.0;
+  const double channels = plan.channels / 128.0;
+  const double live_tokens = std::min(tokens, problem.m / 128.0);
+  const bool fills_zeros = schedule.down > 1 || (!split_k && plan.cluster == 2);
+  const double zero_rows = fills_zeros ? tokens - problem.m / 128.0 / schedule.down : 0;
+  const double step = (costs.step_by_area * tokens + costs.step_by_channels) * channels +
+                      costs.step_by_tokens * live_tokens + costs.step_by_zero_rows * zero_rows;
+  const double epilogue = split_k ? costs.split_k_epilogue_by_area * live_tokens * channels +
+                                        (plan.cluster > 1 ? costs.reduction : 0)
+                                  : costs.persistent_epilogue_by_area * tokens * channels;
+  const double work = steps * (blocks * step + rounds * costs.step_latency) + (blocks - 1) * epilogue +
+                      (split_k ? (rounds - 1) * costs.start : 0);
+
+  const double a_bytes = static_cast<double>(problem.batches) * problem.m * problem.k * problem.a.bits() / 8;
+  const double w_bytes = static_cast<double>(problem.batches) * problem.projections() * problem.n *
+                         problem.k * problem.w[0].bits() / 8;
+  const double time =
+      costs.start + epilogue +
+      soft_maximum(work, (a_bytes + w_bytes) / kMemoryBytesPerMicrosecond,
+                   (a_bytes * schedule.across + w_bytes * schedule.down) / costs.l2_bytes_per_microsecond);
+  if (!split_k) return time + costs.persistent_start;
+  const double unsplit = plan.tokens <= 32 && plan.cluster == 1 ? costs.unsplit : 0;
+  const bool oversize = plan.tokens > 16 && 2.0 * problem.m <= plan.tokens;
+  return (time + (blocks > 1 ? costs.crowding : unsplit)) * (oversize ? costs.oversize : 1);
+}
+
+}  // namespace narrowcast::matmul::sm90

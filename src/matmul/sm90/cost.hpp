@@ -1,0 +1,32 @@
+// The sm90 family's cost model. bench/sm90/fit_costs.cpp fits its constants to measured times.
+#pragma once
+
+#include "matmul/family.hpp"
+
+namespace narrowcast::matmul::sm90 {
+
+// Microseconds on an H100, unless stated. A tile's sizes count in 128s, and a step is 128 of K.
+struct Costs {
+  double step_by_area = 0;  // a step takes these three, times the tile's area, channels and live tokens
+  double step_by_channels = 0;
+  double step_by_tokens = 0;
+  double step_by_zero_rows = 0;  // and this for the rows past the edge, which TMA is slow to fill
+  double step_latency = 0;       // which a second block on the multiprocessor hides
+  double start = 0;
+  double persistent_start = 0;  // on top of `start`
+  double persistent_epilogue_by_area = 0;
+  double split_k_epilogue_by_area = 0;
+  double reduction = 0;  // of a cluster's partial sums
+  double crowding = 0;   // where split-K blocks outnumber the multiprocessors
+  double unsplit = 0;    // small blocks may land two on a multiprocessor while others have none
+  double oversize = 1;   // a factor, for a split-K tile that its tokens do not half fill
+  double l2_bytes_per_microsecond = 0;
+};
+
+// There is a set for 8-bit operands, one for 4-bit weights and one for 8-bit weights.
+const Costs& costs_for(const problem::Linear& problem);
+
+double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,
+                    const Costs& costs);
+
+}  // namespace narrowcast::matmul::sm90

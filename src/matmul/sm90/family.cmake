@@ -1,0 +1,16 @@
+foreach(name arguments candidates cost family)
+  target_sources(narrowcast_core PRIVATE ${CMAKE_CURRENT_LIST_DIR}/${name}.cpp)
+endforeach()
+
+function(narrowcast_add_sm90_kernels target language)
+  set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  if(language STREQUAL "CUDA" AND NC_ARCHITECTURES MATCHES "sm_90a")
+    # A library of its own, since these kernels compile for no other target.
+    add_library(${target}_sm90 OBJECT)
+    narrowcast_configure(${target}_sm90 -gencode=arch=compute_90a,code=sm_90a)
+    narrowcast_add_units(${target}_sm90 CUDA ${here}/instantiate.cpp)
+    target_sources(${target} PRIVATE ${here}/launch.cpp $<TARGET_OBJECTS:${target}_sm90>)
+  else()
+    target_sources(${target} PRIVATE ${here}/absent.cpp)
+  endif()
+endfunction()
