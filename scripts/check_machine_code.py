@@ -13,8 +13,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-# In the order of the C++ enumeration.
-FORMATS = ("e4m3", "e4m3fnuz", "e5m2", "int8", "int4", "e2m1", "hif8")
+# Kernels' names give a format by its number in the C++ enumeration.
+_SCHEME_HEADER = (Path(__file__).parents[1] / "include/narrowcast/scheme.hpp").read_text(encoding="utf-8")
+FORMATS = re.findall(r"\w+", re.findall(r"enum class Format : \w+ {(.*)}", _SCHEME_HEADER)[0])
 
 # For each target and format, the instructions that encode and decode it.
 _PTX_FP8 = {"e4m3": (r"F2FP\.SATFINITE\.E4M3", r"F2FP\.F16\.E4M3")}
@@ -33,7 +34,7 @@ NATIVE: dict[str, dict[str, tuple[str, str]]] = {
 }
 
 
-# For each target, the portable matmul's instructions for int8, FP8 and 16-bit values.
+# For each target, the general matmul's instructions for int8, FP8 and 16-bit values.
 _CDNA3 = ("v_mfma_i32", r"v_mfma_f32_\w+_fp8_fp8", r"v_mfma_f32_\w+bf16")
 MATRIX: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"), ("IMMA", None, "HMMA")),
@@ -87,13 +88,13 @@ def hip_kernels(library: Path, llvm_suffix: str) -> Iterator[Kernel]:
 
 
 def matmul_faults(kernel: Kernel) -> Iterator[str]:
-    if "hopper_linear" in kernel.name:
+    if "sm90_linear" in kernel.name:
         # The assembler waits after each product if it thinks that their registers are misused.
         products = re.findall(r"GMMA\..*", kernel.code)
         if not products or 4 * sum("gsb0" in product for product in products) > len(products):
             yield "has no wgmma, or waits for each one"
-    elif staged := re.search(r"portable_linear<\([\w:]+\)(\d)", kernel.name):
-        wanted = MATRIX[kernel.target][int(staged[1])]
+    elif mma_type := re.search(r"general_linear<\([\w:]+\)(\d)", kernel.name):
+        wanted = MATRIX[kernel.target][int(mma_type[1])]
         if wanted and not re.search(wanted, kernel.code):
             yield f"has no {wanted}"
 
@@ -111,9 +112,7 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if kernel.target == "gfx950" and has(r"v_pk_fma_f32 .*op_sel:\[0,1,0\]"):
         yield "has a packed FMA of a form that is reported to fail on this chip"
 
-    if "narrowcast::kernels::sm90::" in kernel.name or re.search(
-        "portable_linear|prepack_weight", kernel.name
-    ):
+    if re.search("kernels::(sm90::|general::|prepack_weight)", kernel.name):
         yield from matmul_faults(kernel)
         return
     recipe = re.search(r"::(\w+)<.*Recipe<\d+, \d+, \([\w:]+\)(\d+), \([\w:]+\)(\d+)", kernel.name)
@@ -123,6 +122,11 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if recipe[2] == "0":
         return  # a general kernel
     family, format = recipe[1], FORMATS[int(recipe[3])]
+    if format == "e4m3fnuz" and format not in NATIVE[kernel.target]:
+        # A build that includes gfx942 has these for its other targets too, as bare traps.
+        if has("global_load|LDG"):
+            yield "is compiled for a target that never runs it"
+        return
     if family == "dequantize":
         if not has(r"STG\.E\.128|global_store_(dwordx4|b128)"):
             yield "has no 16-byte store"

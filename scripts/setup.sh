@@ -3,7 +3,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-heading() { printf '\n== %s%s\n' "$*" "${CI:+ ($(date +%T))}"; }
+heading() {
+  printf '\n== %s%s\n' "$*" "${CI:+ ($(date +%T))}"
+  [[ -z ${STEP_LOG:-} ]] || printf '%s\t%s\n' "$EPOCHSECONDS" "$*" >>"$STEP_LOG"
+}
 
 # Installs Debian packages. Elsewhere, CMake names whatever is missing.
 need_packages() {
