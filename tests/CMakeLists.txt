@@ -15,6 +15,7 @@ add_library(narrowcast_suite OBJECT
   cpp/products.cpp
   cpp/random_cases.cpp
   cpp/reference_match_test.cpp
+  cpp/released_api_test.cpp
   cpp/values_test.cpp)
 narrowcast_configure(narrowcast_suite)
 # More optimisation would cost more time compiling than it saves running. The same goes for simulated kernels.
