@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowcast import _linear, _table, _timing
 from narrowcast._api import quantize
+from narrowcast._bench.product_reference import ProductReference
 from narrowcast._checks import PathLike
 from narrowcast._layout import FLOAT_DTYPES
 from narrowcast._library import native
@@ -94,16 +95,9 @@ class _Layer:
         plain = [quantize(self.normal(n) * k**-0.5, w) for _ in range(2 if gated else 1)]
         weights: list[Any] = plain if isinstance(a, Scheme) else [prepack(weight) for weight in plain]
         self.weights = _timing.Rotation(weights)
-        self.sample = self.sample_of(n)
-        self.sampled = [_linear.values_of(weight)[self.sample].double() for weight in weights]
 
     def normal(self, rows: int) -> Tensor:
         return torch.randn(rows, self.k, dtype=torch.bfloat16, device="cuda", generator=self._generator)
-
-    @staticmethod
-    def sample_of(size: int) -> Tensor:
-        count = min(size, 97)
-        return torch.arange(count, device="cuda") * (size - 1) // max(count - 1, 1)
 
 
 class _Trial:
@@ -119,9 +113,13 @@ class _Trial:
         self._out_scale = None if layer.out_dtype in FLOAT_DTYPES else 1 / 8
         self.device, self.types, self.plans = _linear.survey(a, layer.weights[0], out, layer.fast_accum)
 
-        self._sample = layer.sample_of(m)
-        gate, *up = (_linear.values_of(a)[self._sample].double() @ w.T for w in layer.sampled)
-        self._expected = torch.nn.functional.silu(gate) * up[0] if up else gate
+        self._reference = ProductReference(
+            a,
+            layer.weights[0],
+            activation="identity" if len(layer.weights[0]) == 1 else "silu",
+            out_scale=self._out_scale or 1,
+            fast_accum=layer.fast_accum,
+        )
 
     def _run(self, call: int) -> Tensor:
         layer = self._layer
@@ -131,18 +129,12 @@ class _Trial:
         return result
 
     def is_right(self, plan: str) -> bool:
-        self._outputs[0].view(torch.uint8).fill_(0x7F)
         with forced(plan):
-            codes = self._run(0).view(torch.uint8)[self._sample].view(self._layer.out_dtype)
-        actual = codes.float()[:, self._layer.sample] * (self._out_scale or 1)
-        # An e5m2 code may be an eighth off, and an int8 code half a step.
-        share, slack = (0.02, 0.03) if self._out_scale is None else (0.15, 0.1)
-        expected = self._expected.clamp(-15.875, 15.875) if codes.dtype == torch.int8 else self._expected
-        return bool(((actual - expected).abs() <= share * expected.abs() + slack).all())
+            return self._reference.fault(lambda: self._run(0)) is None
 
     def times(self, plans: list[str], *, briefly: bool = False) -> list[float]:
         layer = self._layer
-        calls = _timing.calls_for(2 * self._m * layer.n * layer.k * len(layer.sampled))
+        calls = _timing.calls_for(2 * self._m * layer.n * layer.k * len(layer.weights[0]))
         chains = []
         for plan in plans:
             with forced(plan):

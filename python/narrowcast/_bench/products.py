@@ -1,15 +1,18 @@
 """Times the matmuls beside cuBLAS and any installed peer."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import narrowcast as nc
 from narrowcast import _timing
 from narrowcast._bench import product_peers as peers
-from narrowcast._bench.product_peers import Call, Layer
+from narrowcast._bench.product_peers import Contender, Layer
+from narrowcast._bench.product_reference import ProductReference
+from narrowcast._bench.verdict import admit
 from narrowcast._shapes import DECODE, PREFILL
 
 WEIGHT_ONLY = ("int4_group128", "nvfp4", "mxfp4", "int8_token", "fp8_token", "hif8_token")
@@ -27,17 +30,23 @@ OPERATIONS: dict[str, tuple[str | None, str]] = {
 }
 
 
-def ours(operation: str, layer: Layer) -> Call:
+def ours(operation: str, layer: Layer) -> Contender:
     a_scheme, w_scheme = OPERATIONS[operation]
     a, w = layer.activations(a_scheme), layer.weights(w_scheme, prepacked=a_scheme is None)
     if operation == "gated":
         out = layer.outputs(torch.float8_e4m3fn)
         up = layer.weights(w_scheme, up=True)
-        return lambda i: nc.gated_linear(a[i], w[i], up[i], out=out[i], out_scale=layer.out_scale)
+        return Contender(
+            lambda i: nc.gated_linear(a[i], w[i], up[i], out=out[i], out_scale=layer.out_scale),
+            layer.gated_reference(a[0], [w[0], up[0]]),
+        )
     out = layer.outputs(torch.bfloat16)
     activation: Any = {"fp8_tensor_gelu": "gelu", "fp8_tensor_silu": "silu"}.get(operation)
     bias = layer.bias if activation else None
-    return lambda i: nc.linear(a[i], w[i], bias, activation=activation, out=out[i])
+    return Contender(
+        lambda i: nc.linear(a[i], w[i], bias, activation=activation, out=out[i]),
+        ProductReference(a[0], [w[0]], bias=bias, activation=activation or "identity"),
+    )
 
 
 def yardstick(operation: str) -> str:
@@ -46,25 +55,27 @@ def yardstick(operation: str) -> str:
     return "_scaled_mm and gate" if operation == "gated" else "_scaled_mm"
 
 
-def check(name: str, operation: str, call: Call, layer: Layer) -> None:
-    """A kernel that is fast and wrong must not be reported."""
-    expected = layer.corner(gated=operation == "gated", activation=operation.partition("tensor_")[2])
-    actual = call(0)[-expected.shape[0] :, -expected.shape[1] :].float()
-    error = float((actual - expected).norm() / expected.norm())
-    if not error < 0.2:  # of unquantized values, so four-bit weights come to 0.12
-        raise RuntimeError(f"{name} is off by {error:.3f} at {layer.shape}")
+def checked_calls(
+    operations: Sequence[str], layer: Layer, with_peers: bool
+) -> dict[str, Callable[[int], Tensor]]:
+    """Ours, their yardsticks, and those peers whose results are right."""
+    calls: dict[str, Callable[[int], Tensor]] = {}
+
+    def enter(name: str, contender: Contender, *, peer: bool = False) -> None:
+        if admit(name, layer.shape, contender.reference.fault(lambda: contender.call(0)), peer=peer):
+            calls[name] = contender.call
+
+    for operation in operations:
+        if (base := yardstick(operation)) not in calls:
+            enter(base, peers.YARDSTICKS[base](layer))
+        enter(operation, ours(operation, layer))
+        for name, contender in (peers.installed(operation, layer) if with_peers else {}).items():
+            enter(name, contender, peer=True)
+    return calls
 
 
 def measure(operations: Sequence[str], layer: Layer, with_peers: bool) -> dict[str, float]:
-    calls: dict[str, Call] = {}
-    for operation in operations:
-        others = peers.installed(operation, layer) if with_peers else {}
-        made = {operation: ours(operation, layer), **others}
-        for name, call in made.items():
-            check(name, operation, call, layer)
-        if yardstick(operation) not in calls:
-            calls[yardstick(operation)] = peers.YARDSTICKS[yardstick(operation)](layer)
-        calls |= made
+    calls = checked_calls(operations, layer, with_peers)
     m, n, k = layer.shape
     chains = [_timing.Chain(call, _timing.calls_for(2 * m * n * k)) for call in calls.values()]
     return dict(zip(calls, _timing.median_times(chains), strict=True))

@@ -13,6 +13,8 @@ from torch import Tensor
 import narrowcast as nc
 from narrowcast import _timing
 from narrowcast._bench import quantizer_peers as peers
+from narrowcast._bench.quantizer_reference import QuantizerReference
+from narrowcast._bench.verdict import admit
 
 PEERS = ("eager", "compile", "vllm", "sgl_kernel", "torchao")
 OPERATIONS = tuple(peers.formulas(torch.ones(1), torch.ones(1)))
@@ -63,14 +65,17 @@ def compare(
     others = {"eager": formula, "compile": torch.compile(formula, fullgraph=True, dynamic=False)}
     others |= {name: table[operation] for name, table in peers.libraries(given).items() if operation in table}
 
-    codes = ours(operation, given, weight)(inputs[0]).data.view(torch.uint8).flatten()
+    q = ours(operation, given, weight)(inputs[0])
+    reference = QuantizerReference(operation, inputs[0], given, weight)
+    admit(operation, shape, reference.fault(q.data, q.scale))
     times = {"narrowcast": time_call(ours(operation, given, weight), inputs)}
     differing = {}
     for name in (name for name in wanted if name in others):
-        differing[name] = (
-            (others[name](inputs[0])[0].view(torch.uint8).flatten() != codes).float().mean().item()
-        )
-        times[name] = time_call(others[name], inputs)
+        codes, scales = others[name](inputs[0])
+        if admit(f"{operation} by {name}", shape, reference.fault(codes, scales), peer=True):
+            unequal = codes.view(torch.uint8).flatten() != q.data.view(torch.uint8).flatten()
+            differing[name] = unequal.float().mean().item()
+            times[name] = time_call(others[name], inputs)
     return {"operation": operation, "shape": shape, "us": times, "bytes_differing": differing}
 
 
@@ -121,7 +126,7 @@ def run(
             ]
             shape = "x".join(map(str, row["shape"]))
             print(f"{operation:20}{shape:12}narrowcast {row['us']['narrowcast']:<9.2f}", *cells, sep="  ")
-        for name in rows[0]["bytes_differing"]:
+        for name in (name for name in rows[0]["bytes_differing"] if all(name in row["us"] for row in rows)):
             ratio = statistics.geometric_mean(row["us"][name] / row["us"]["narrowcast"] for row in rows)
             print(f"{operation:20}{name} takes {ratio:.2f} times as long (geometric mean)", flush=True)
         results += rows

@@ -1,0 +1,157 @@
+"""The checks that keep a wrong kernel out of the benchmarks and the tuning table."""
+
+import json
+
+import pytest
+import torch
+
+import narrowcast as nc
+from helpers import randn
+from narrowcast import _linear, _tune
+from narrowcast._bench import product_peers, products, quantizer_peers, quantizers
+from narrowcast._bench.product_reference import ProductReference
+from narrowcast._cli import main
+
+DEEPEST = 7168  # of the standard layers, where a lost step is the smallest share of a sum
+
+
+def losing_a_step(product, step=16):
+    """It leaves out the last terms of each sum. 16 is the shortest step that a matrix unit takes."""
+
+    def wrong(a, *arguments, **keywords):
+        short = (a if isinstance(a, torch.Tensor) else a.data).clone()
+        short[:, -step:] = 0
+        a = short if isinstance(a, torch.Tensor) else nc.Quantized(short, a.scale, a.scheme)
+        return product(a, *arguments, **keywords)
+
+    return wrong
+
+
+@pytest.fixture
+def layer(device, monkeypatch):
+    """With no copies to rotate through, and on the CPU with yardsticks that need no compiler."""
+    monkeypatch.setattr("narrowcast._timing.Rotation", lambda tensors: [tensors])
+    if device.type == "cpu":
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    return product_peers.Layer(1, 128, DEEPEST, device)
+
+
+@pytest.mark.parametrize("operation", products.OPERATIONS)
+def test_bench_linear_refuses_a_lost_step_of_k(layer, monkeypatch, operation):
+    assert list(products.checked_calls([operation], layer, False)) == [
+        products.yardstick(operation),
+        operation,
+    ]
+    for name in ("linear", "gated_linear"):
+        monkeypatch.setattr(nc, name, losing_a_step(getattr(nc, name)))
+    with pytest.raises(RuntimeError, match=f"^{operation} is wrong at 1x128x{DEEPEST}"):
+        products.checked_calls([operation], layer, False)
+
+
+def test_bench_linear_checks_yardsticks_and_peers(layer, monkeypatch, capsys):
+    def installed(operation, layer):
+        right = products.ours(operation, layer)
+        return {"right": right, "wrong": right._replace(call=lambda i: right.call(i) * 1.05)}
+
+    monkeypatch.setattr(product_peers, "installed", installed)
+    assert list(products.checked_calls(["weights_nvfp4"], layer, True)) == ["bf16", "weights_nvfp4", "right"]
+    assert "wrong is wrong" in capsys.readouterr().out
+    monkeypatch.setattr(torch, "mm", losing_a_step(torch.mm))
+    with pytest.raises(RuntimeError, match=r"^bf16 is wrong"):
+        products.checked_calls(["weights_nvfp4"], layer, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 128, 128), (128, 4096, DEEPEST), (4096, 14336, 4096)])
+def test_bench_linear_admits_every_installed_contender(shape, capsys):
+    layer = product_peers.Layer(*shape)
+    for operation in products.OPERATIONS:
+        assert operation in products.checked_calls([operation], layer, True)
+    assert "left out" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fast_accum", [False, True])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
+)
+def test_the_reference_sees_a_lost_step_in_every_output_type(device, dtype, fast_accum):
+    a = nc.quantize(randn(3, DEEPEST, device=device), "fp8_token")
+    w = nc.quantize(randn(128, DEEPEST, device=device) * DEEPEST**-0.5, "fp8_token")
+    out_scale = 1 / 64 if dtype.itemsize == 1 else None  # at which int8 saturates
+    reference = ProductReference(a, [w], out_scale=out_scale or 1, fast_accum=fast_accum)
+    options = {"out_dtype": dtype, "out_scale": out_scale, "fast_accum": fast_accum}
+    assert reference.fault(lambda: nc.linear(a, w, **options)) is None
+    assert "out of bounds" in reference.fault(lambda: losing_a_step(nc.linear)(a, w, **options))
+
+
+def test_the_reference_is_not_fooled_by_an_earlier_result(device):
+    x, w = randn(300, 64, device=device), nc.quantize(randn(300, 64, device=device), "int8_token")
+    out = nc.linear(x, w)
+
+    def all_but_the_first_row():
+        nc.linear(x[1:], w, out=out[1:])
+        return out
+
+    assert ProductReference(x, [w]).fault(all_but_the_first_row).startswith("257 of ")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fast_accum", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn])
+def test_the_tuner_refuses_a_lost_step_of_k(monkeypatch, out_dtype, gated, fast_accum):
+    of = nc.scheme("fp8_token")
+    trial = _tune._Trial(_tune._Layer(512, DEEPEST, of, of, gated, out_dtype, fast_accum), 96)
+    assert all(map(trial.is_right, trial.plans))
+    for name in ("linear", "gated_linear"):
+        monkeypatch.setattr(_linear, name, losing_a_step(getattr(_linear, name)))
+    assert not trial.is_right(trial.plans[0])
+
+
+def one_code_off(codes, scales):
+    # The lowest bit could be the other side of a tie.
+    codes.view(torch.uint8)[-1, -1] ^= 2
+    return codes, scales
+
+
+def one_scale_off(codes, scales):
+    scales = scales.clone()
+    if scales.itemsize == 1:
+        scales.view(torch.uint8).view(-1)[-1] -= 2
+    else:
+        scales.view(-1)[-1] *= 1.04
+    return codes, scales
+
+
+@pytest.mark.parametrize(("damage", "part"), [(one_code_off, "codes"), (one_scale_off, "scales")])
+@pytest.mark.parametrize("operation", quantizers.OPERATIONS)
+def test_bench_quantize_refuses_one_wrong_code_or_scale(device, monkeypatch, operation, damage, part):
+    right = quantizers.ours
+
+    def wrong(*arguments):
+        def run(x):
+            q = right(*arguments)(x)
+            q.data, q.scale = damage(q.data, q.scale)
+            return q
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    libraries = quantizer_peers.libraries(torch.ones(1, device=device))
+    peers = ["eager", *(name for name, offered in libraries.items() if operation in offered)]
+    assert list(quantizers.compare(operation, (300, 384), device, peers)["us"]) == ["narrowcast", *peers]
+    monkeypatch.setattr(quantizers, "ours", wrong)
+    with pytest.raises(RuntimeError, match=f"^{operation} is wrong at 300x384: 1 of .* {part} "):
+        quantizers.compare(operation, (300, 384), device, [])
+
+
+def test_bench_quantize_leaves_out_a_peer_that_is_wrong_at_one_shape(monkeypatch, capsys, tmp_path):
+    right = quantizer_peers._int8_token
+    monkeypatch.setattr(
+        quantizer_peers, "_int8_token", lambda x: one_code_off(*right(x)) if len(x) == 2 else right(x)
+    )
+    options = ["--ops=int8_token", "--peers=eager", "--device=cpu", f"--json={tmp_path / 'out.json'}"]
+    assert main(["bench", "quantize", *options, "--shapes", "1x128", "2x128"]) == 0
+    assert "int8_token by eager is wrong at 2x128" in capsys.readouterr().out
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [list(each["us"]) for each in results] == [["narrowcast", "eager"], ["narrowcast"]]
