@@ -42,6 +42,8 @@ def python_interface():
         yield from members(name, getattr(nc, name))
     yield from (f"PRESETS[{name}] = {scheme}" for name, scheme in nc.PRESETS.items())
     for found in pkgutil.iter_modules(narrowcast.compat.__path__):
+        if found.name.startswith("_"):
+            continue
         module = importlib.import_module(f"narrowcast.compat.{found.name}")
         for name, value in vars(module).items():
             if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__:

@@ -10,14 +10,27 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._checks import check_values, describe
+from narrowcast.compat._keywords import also_spelt
 
 T = TypeVar("T")
 _Schemes = dict[torch.dtype, nc.Scheme]
 
 _FORMATS: dict[torch.dtype, Any] = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _OUTPUTS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_ACTIVATIONS: dict[str, Any] = {"identity": None, "relu": "relu", "gelu": "gelu"}
-_GATES: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu"}
+_ACTIVATIONS: dict[str, Any] = {
+    **dict.fromkeys(("identity", "noact", "")),
+    **{name: name for name in ("relu", "gelu", "leaky_relu")},
+}
+_GATES: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu", "": "silu"}
+
+_original_keywords = also_spelt(
+    {
+        "act": "activation_type",
+        "output_type": "output_dtype",
+        "trans_x": "transpose_x",
+        "trans_y": "transpose_y",
+    }
+)
 
 
 def _schemes(preset: str, **changes: Any) -> _Schemes:
@@ -50,6 +63,24 @@ def _floats(name: str, tensor: Tensor) -> Tensor:
     return tensor.float()
 
 
+def _activated_product(
+    a: Tensor | nc.Quantized,
+    w: Tensor | nc.Quantized,
+    bias: Tensor | None,
+    scale: float,
+    output_dtype: str,
+    activation_type: str,
+) -> Tensor:
+    activation = _pick("activation_type", activation_type, _ACTIVATIONS)
+    out_dtype = _pick("output_dtype", output_dtype, _OUTPUTS)
+    if activation != "leaky_relu":
+        return nc.linear(a, w, bias, activation=activation, scale=scale, out_dtype=out_dtype)
+    # No kernel fuses it. The sums stay in float32, so that the result is still rounded once.
+    sums = nc.linear(a, w, bias, scale=scale, out_dtype=torch.float32)
+    return torch.nn.functional.leaky_relu_(sums, 0.01).to(out_dtype)
+
+
+@_original_keywords
 def cutlass_fp8_fp8_half_gemm_fused(
     x: Tensor,
     y: Tensor,
@@ -62,11 +93,10 @@ def cutlass_fp8_fp8_half_gemm_fused(
 ) -> Tensor:
     """act(scale * x @ y.T + bias)."""
     x, y = _oriented(transpose_x, transpose_y, x, y)
-    activation = _pick("activation_type", activation_type, _ACTIVATIONS)
-    out_dtype = _pick("output_dtype", output_dtype, _OUTPUTS)
-    return nc.linear(x, y, bias, activation=activation, scale=scale, out_dtype=out_dtype)
+    return _activated_product(x, y, bias, scale, output_dtype, activation_type)
 
 
+@_original_keywords
 def cutlass_fp8_fp8_fp8_dual_gemm_fused(
     x: Tensor,
     y0: Tensor,
@@ -96,6 +126,7 @@ def cutlass_fp8_fp8_fp8_dual_gemm_fused(
     )
 
 
+@_original_keywords
 def per_channel_fp8_fp8_half_gemm_fused(
     x: Tensor,
     y: Tensor,
@@ -129,6 +160,7 @@ def _either(name: str, value: Tensor | None, misspelt: Tensor | None) -> Tensor:
     return _floats(name, given[0])
 
 
+@_original_keywords
 def cutlass_fp8_fp8_half_block_gemm_fused(
     x: Tensor,
     y: Tensor,
@@ -138,11 +170,12 @@ def cutlass_fp8_fp8_half_block_gemm_fused(
     transpose_x: bool = False,
     transpose_y: bool = True,
     output_dtype: str = "bfloat16",
+    activation_type: str = "identity",
     *,
     x_sacle: Tensor | None = None,
     y_sacle: Tensor | None = None,
 ) -> Tensor:
-    """x @ y.T + bias, with x_scale [ceil(K/128), M] and y_scale [ceil(N/128), ceil(K/128)]."""
+    """act(x @ y.T + bias), with x_scale [ceil(K/128), M] and y_scale [ceil(N/128), ceil(K/128)]."""
     x, y = _oriented(transpose_x, transpose_y, x, y)
     by_group = _either("x_scale", x_scale, x_sacle)
     by_token = by_group.mT if by_group.dim() > 1 else by_group[:, None]
@@ -155,7 +188,7 @@ def cutlass_fp8_fp8_half_block_gemm_fused(
         by_token = by_token.view(*x.shape[:-1], by_token.shape[-1])
     a = nc.Quantized(x, by_token, _GROUP[x.dtype])
     w = nc.Quantized(y, _either("y_scale", y_scale, y_sacle), _TILE[y.dtype])
-    return nc.linear(a, w, bias, out_dtype=_pick("output_dtype", output_dtype, _OUTPUTS))
+    return _activated_product(a, w, bias, 1.0, output_dtype, activation_type)
 
 
 def _tuner(a: _Schemes, w: _Schemes, *, gated: bool = False) -> Callable[..., list[nc.Tuned]]:
