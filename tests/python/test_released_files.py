@@ -79,6 +79,7 @@ def test_pickled_schemes_and_weights(device):
 @pytest.mark.parametrize("name", ["block", "static", "reordered", "offset", "mxfp4", "model"])
 def test_a_pickled_module_runs_and_can_be_stored_again(device, name):
     module, x, expected = torch.load(PICKLED / "modules.pt", weights_only=False)[name]
+    assert_same_product(module(x), expected)
     module.to(device).load_state_dict(module.state_dict())
     for each in (module, pickle.loads(pickle.dumps(module))):
         assert_same_product(each(x.to(device)), expected)

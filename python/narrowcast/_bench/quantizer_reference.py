@@ -57,7 +57,7 @@ class QuantizerReference:
         """Peers shape their results as they please, and some keep one-byte floats as bytes."""
         if like.dim() == 1:
             return tensor.cpu().reshape(1)
-        rows = tensor.view(torch.uint8).reshape(self._height, -1)[self._rows]
+        rows = tensor.flatten().view(torch.uint8).view(self._height, -1)[self._rows]
         return rows.cpu().view(like.dtype)
 
     def fault(self, codes: Tensor, scales: Tensor) -> str | None:
