@@ -10,6 +10,8 @@ from narrowcast._api import quantize
 from narrowcast._checks import as_tensor, check_values, describe
 from narrowcast._layout import FLOAT_DTYPES
 from narrowcast._linear import linear
+from narrowcast._models.hosts import enable_saving, is_conv1d
+from narrowcast._models.weight import tensor_like
 from narrowcast._prepack import Prepacked, prepack, prepacked_from
 from narrowcast._quantized import Quantized, assembled
 from narrowcast._scheme import Scheme, as_scheme, label
@@ -38,6 +40,7 @@ class Linear(nn.Module):
     input_scale: Tensor | None
     input_order: Tensor | None
     bias: nn.Parameter | None
+    _was_conv1d = False
 
     def __init__(
         self,
@@ -63,26 +66,33 @@ class Linear(nn.Module):
         if bias is not None:
             check_values("bias", bias)
             _check_vector("bias", bias, self.out_features, weight.device)
-            bias = nn.Parameter(bias.detach(), requires_grad=False)
+            bias = nn.Parameter(aligned(bias.detach()), requires_grad=False)
         self.register_parameter("bias", bias)
         self.register_buffer("input_scale", self._checked_scale(input_scale, weight))
         self.register_buffer("input_order", self._checked_order(input_order, weight))
         self._hold(weight)
+        enable_saving()
 
     @staticmethod
     def from_float(
         layer: nn.Module, weights: str | Scheme, activations: str | Scheme | None = None
     ) -> "Linear":
         """The quantized form of an `nn.Linear` or of transformers' `Conv1D`."""
-        return Linear(quantize(float_weight(layer), weights), getattr(layer, "bias", None), activations)
+        result = Linear(quantize(float_weight(layer), weights), getattr(layer, "bias", None), activations)
+        result._was_conv1d = is_conv1d(layer)
+        return result
 
     @property
     def weight(self) -> Quantized:
-        """In the plain layout, which is a copy if the layer holds it prepacked."""
-        operand = self._operand()
-        return operand.unpack() if isinstance(operand, Prepacked) else operand
+        """In the plain layout, which is a copy if the layer holds it prepacked.
+
+        Code that computes with it as with a tensor gets its dequantized values.
+        """
+        return tensor_like(self._unpacked(), self.input_order)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype in FLOAT_DTYPES:
+            x = x.to(torch.get_autocast_dtype(x.device.type))
         a = x if self.input_order is None else x[..., self.input_order]
         if self.activations is not None:
             y = linear(quantize(a, self.activations, scale=self.input_scale), self._operand(), self.bias)
@@ -141,6 +151,10 @@ class Linear(nn.Module):
             (*parts, self.weight_global_scale, self.weight_offset), self.scheme, self.dtype, self._odd
         )
 
+    def _unpacked(self) -> Quantized:
+        operand = self._operand()
+        return operand.unpack() if isinstance(operand, Prepacked) else operand
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         def without_casting(tensor: Tensor) -> Tensor:
             if isinstance(tensor, nn.Parameter):
@@ -152,16 +166,16 @@ class Linear(nn.Module):
         probe = fn(self.weight_codes.new_empty(0, dtype=self.dtype))
         moves = probe.device != self.weight_codes.device
         if moves:
-            self._hold(self.weight, plain=True)
+            self._hold(self._unpacked(), plain=True)
         super()._apply(without_casting, recurse)  # type: ignore[no-untyped-call]
         if probe.dtype in FLOAT_DTYPES:
             self.dtype = probe.dtype
         if moves:
-            self._hold(self.weight)
+            self._hold(self._unpacked())
         return self
 
     def _plain_parts(self) -> dict[str, Tensor]:
-        parts = zip(_PARTS, self.weight._parts(), strict=True)
+        parts = zip(_PARTS, self._unpacked()._parts(), strict=True)
         return {name: part for name, part in parts if part is not None}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -210,24 +224,26 @@ class Linear(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         buffers = self._buffers | dict.fromkeys((*_PARTS, "_outline"))
-        return {**self.__dict__, "_buffers": buffers, "weight": self.weight}
+        return {**self.__dict__, "_buffers": buffers, "weight": self._unpacked()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         weight = state.pop("weight")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._hold(weight)
+        enable_saving()
 
 
-def is_conv1d(layer: nn.Module) -> bool:
-    """By name, so that transformers need not be imported."""
-    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+def aligned(tensor: Tensor) -> Tensor:
+    """A tensor that is mapped from a file may start at any address, and kernels need whole elements."""
+    in_memory = type(tensor) is Tensor and not torch.compiler.is_compiling()
+    return tensor.clone() if in_memory and tensor.data_ptr() % tensor.itemsize else tensor
 
 
 def float_weight(layer: Any) -> Tensor:
     """As [N, K]."""
     if not isinstance(layer, nn.Linear) and not is_conv1d(layer):
         raise TypeError(f"layer is {describe(layer)}; it must be an nn.Linear or transformers' Conv1D")
-    weight: Tensor = layer.weight.detach()
+    weight: Tensor = aligned(layer.weight.detach())
     return weight.mT if is_conv1d(layer) else weight
 
 
@@ -262,7 +278,7 @@ def _overwrite(part: Tensor, new: Tensor) -> Tensor:
 def _own(part: Tensor) -> Tensor:
     """A slice would keep the whole of its tensor alive. A transposed column cannot be viewed as bytes."""
     whole = part.is_contiguous() and part.stride(-1) == 1 and part.nbytes == part.untyped_storage().nbytes()
-    return part.detach() if whole else part.detach().clone(memory_format=torch.contiguous_format)
+    return aligned(part.detach()) if whole else part.detach().clone(memory_format=torch.contiguous_format)
 
 
 # Operators, so that compiling a forward pass works, and only running the backward one fails.

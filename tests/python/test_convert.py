@@ -217,8 +217,7 @@ def test_loading_names_what_is_wrong_with_a_result(source):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         nc.load(out).save_pretrained(source.parent / "saved")
-    with pytest.raises(ValueError, match="holds a state dict of narrowcast's layers"):
-        nc.load(source.parent / "saved")
+    assert torch.equal(logits(nc.load(source.parent / "saved")), logits(nc.load(out)))
     edit_json(out / "config.json", num_hidden_layers=1)
     with pytest.warns(UserWarning, match=r"no place for 9 weights.*layers\.1\."):
         nc.load(out)

@@ -30,6 +30,7 @@ class Conversion:
     layers: tuple[ConvertedLayer, ...]
     bytes_before: int  # of all the tensors
     bytes_after: int
+    left_out: tuple[str, ...] = ()  # the source's files that were not copied
 
 
 @contextlib.contextmanager
@@ -40,16 +41,19 @@ def _needing_the_extra() -> Iterator[None]:
         raise ImportError(f"checkpoints need {error.name}; run: pip install 'narrowcast[models]'") from None
 
 
-def load(folder: PathLike, *, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Any:
+def load(
+    folder: PathLike, *, device: torch.device | str = "cpu", dtype: torch.dtype | None = None, **options: Any
+) -> Any:
     """The transformers model of a quantized checkpoint, with a `narrowcast.Linear` for each quantized layer.
 
     Args:
         folder: or a model's name on the Hugging Face Hub.
         dtype: of the activations, and of what is not quantized. The default is the checkpoint's.
+        options: those of `from_pretrained`, such as `device_map`, `revision` and `attn_implementation`.
     """
     with _needing_the_extra():
         from narrowcast._checkpoint import loading
-    return loading.load(folder, torch.device(device), dtype)
+    return loading.load(folder, torch.device(device), dtype, options)
 
 
 def convert(
@@ -72,8 +76,9 @@ def convert(
         scheme, activations: presets' names. Without `activations` the result is weight-only, but for
             fp8_block128, which goes with fp8_group128.
         format: the default is "fp8" for fp8_block128, and else "compressed-tensors".
-        skip: more modules to leave, as in `quantize_model`. The output layer is always left.
-        overwrite: allows replacing a checkpoint at `destination`, once the new one is complete.
+        skip: more modules to leave, as in `quantize_model`. The output layers are always left.
+        overwrite: allows replacing a checkpoint at `destination`, once the new one is complete. A folder
+            that holds anything else is refused.
     """
     with _needing_the_extra():
         from narrowcast._checkpoint import converting, writers

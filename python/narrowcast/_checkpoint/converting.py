@@ -1,30 +1,33 @@
 """Streams a float checkpoint into a quantized one."""
 
-import codecs
-import ctypes
 import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from narrowcast._api import dequantize
-from narrowcast._checkpoint import Conversion, ConvertedLayer
+from narrowcast._checkpoint import Conversion, ConvertedLayer, writers
+from narrowcast._checkpoint.caveats import transformers_caveats
+from narrowcast._checkpoint.companions import companions_of
+from narrowcast._checkpoint.config import Description
 from narrowcast._checkpoint.destination import drafting
-from narrowcast._checkpoint.layer import check_no_nan
-from narrowcast._checkpoint.skeleton import Skeleton, owner
-from narrowcast._checkpoint.source import COMPANIONS, Source
-from narrowcast._checkpoint.writers import Writer
+from narrowcast._checkpoint.hub import find_folder
+from narrowcast._checkpoint.placement import Placement
+from narrowcast._checkpoint.quantizer import Trimmer
+from narrowcast._checkpoint.source import Source, check_no_nan, owner
 from narrowcast._checks import PathLike
 from narrowcast._layout import ceil_div
-from narrowcast._model import finite_amax, layers_to_quantize, linear_layers
-from narrowcast._module import is_conv1d
+from narrowcast._model import finite_amax
+from narrowcast._models.choice import HEAD, as_patterns, choose, linear_layers, warn_if_little
+from narrowcast._models.hosts import is_conv1d
+from narrowcast._module import float_weight
 from narrowcast._quantized import Quantized
-from narrowcast._scheme import Scheme
 
 # Engines join each of these sets into one weight, which can have only one global scale.
 _FUSED = (
@@ -34,12 +37,6 @@ _FUSED = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
 _PIECE = 2**18  # values at a time, where a whole float32 copy would be too large
-
-
-def _release_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB, and the holes between a shard's tensors would add up."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _relative_error(weight: Tensor, q: Quantized) -> float:
@@ -53,55 +50,69 @@ def _relative_error(weight: Tensor, q: Quantized) -> float:
 
 
 class _Converter:
-    def __init__(self, skeleton: Skeleton, writer: Writer, skip: Iterable[str], device: torch.device) -> None:
-        self._source, self._model, self._writer, self._device = (
-            skeleton.source,
-            skeleton.model,
-            writer,
-            device,
-        )
-        model = self._model
-        keys = skeleton.sources_of(model.state_dict(keep_vars=True))
-        head = model.get_output_embeddings()
-        stored_names = {owner(name): owner(key) for name, key in keys.items()}
-        # The layer's name in the model, by its weight's stored name.
+    def __init__(
+        self, placement: Placement, writer: writers.Writer, skip: str | Iterable[str], device: torch.device
+    ) -> None:
+        self._source, self._model = placement.source, placement.model
+        self._writer, self._device = writer, device
+        placement.float_keys()  # refuses what is missing or misshapen
+        keys = {name: placement.stored_key(f"{name}.weight") for name in linear_layers(self._model)}
+        stored_names = {name: owner(key) for name, key in keys.items() if key is not None}
+        choice = choose(self._model, (*as_patterns(skip), HEAD), stored_names)
+        # Where transformers splits or joins a layer's weight, the result has it as the model does.
+        reshapings = [
+            each
+            for each in placement.reshapings.values()
+            if any(owner(name) in choice.quantized for name in each.targets)
+        ]
+        self._reshaping_of = {key: each for each in reshapings for key in each.patterns}
+        self._maker_of = {name: each for each in reshapings for name in each.targets}
+        # The layer's name in the model, by its weight's name in the result.
         self._chosen = {
-            keys[f"{name}.weight"]: name
-            for name in layers_to_quantize(model, skip, stored_names)
-            if model.get_submodule(name) is not head and skeleton.stored_key(f"{name}.weight") is not None
+            keys[name] or f"{name}.weight": name
+            for name in choice.quantized
+            if keys[name] or f"{name}.weight" in self._maker_of
         }
+        self._modules = {name: choice.quantized[name] for name in self._chosen.values()}
+        fitting = [each for each in self._modules.values() if writer.scheme_for(float_weight(each).shape[1])]
+        if not fitting:
+            raise ValueError(
+                f"{self._source.folder} has no layer to quantize: each is skipped, does not fit this "
+                "scheme's groups, or is not a plain nn.Linear"
+            )
+        warn_if_little(self._model, fitting, choice.exempt.values())
         self._amaxes: dict[str, Tensor] = {}
+        self._left: set[str] = set()
         self.layers: list[ConvertedLayer] = []
         self.bytes_read = 0
 
     def caveats(self) -> Iterator[str]:
         """What users would otherwise learn only from a wrong or large result."""
-        shapes, chosen = self._source.shapes, self._chosen
-        if any(is_conv1d(self._model.get_submodule(name)) for name in chosen.values()):
-            yield "this model has Conv1D layers, which only narrowcast loads once quantized"
-        if any(".experts." in name for name in chosen.values()) or hasattr(
-            self._model.config, "vision_config"
-        ):
-            yield "transformers may refuse or misread quantized experts and vision towers; nc.load does not"
-        if joined := [
-            key for key, shape in shapes.items() if len(shape) == 3 and re.search("experts|moe", key)
-        ]:
-            yield f"experts that are stored as one tensor are left as they are, such as {joined[0]}"
-        partial = [key for key in chosen if any(size > 128 and size % 128 for size in shapes[key])]
-        if partial and self._writer.format == "fp8":
-            yield (
-                f"{len(partial)} weights end in a partial block, such as {partial[0]}; transformers may "
-                "refuse or misread those, so for it choose fp8_token"
-            )
+        shapes = {name: tuple(float_weight(layer).shape) for name, layer in self._modules.items()}
+        conv1d = any(map(is_conv1d, self._modules.values()))
+        form = writers.Form(self._writer.weights, self._writer.activations)
+        yield from transformers_caveats(self._model, shapes, conv1d, self._writer.format, [form])
+        for key, stored in self._source.stored.items():
+            if len(stored.shape) == 3 and re.search("experts|moe", key):
+                yield f"experts that are stored as one tensor are left as they are, such as {key}"
+                break
 
     def tensors_for(self, key: str) -> dict[str, Tensor]:
-        tensor = self._source.tensor(key)
+        if (reshaping := self._reshaping_of.get(key)) is None:
+            floats = {key: self._source.tensor(key)}
+        else:
+            floats = reshaping.run(self._source, self._model) if key == next(iter(reshaping.patterns)) else {}
+        return {name: part for each in floats.items() for name, part in self._encoded(*each).items()}
+
+    def _encoded(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
         self.bytes_read += tensor.nbytes
+        if tensor.dim() == 2:
+            self._left.add(owner(key))
         if key not in self._chosen:
             check_no_nan(key, tensor)
             return {key: tensor}
         before = tensor.nbytes
-        transposed = is_conv1d(self._model.get_submodule(self._chosen[key]))
+        transposed = is_conv1d(self._modules[self._chosen[key]])
         n, k = tensor.T.shape if transposed else tensor.shape
         if (of := self._writer.scheme_for(k)) is None:
             check_no_nan(key, tensor)
@@ -120,42 +131,33 @@ class _Converter:
         fused = [each for each in fused if each in self._chosen]
         for each in fused:
             if each not in self._amaxes:
-                self._amaxes[each] = finite_amax(each, self._source.tensor(each)).cpu()
+                maker = self._maker_of.get(each)
+                weight = maker.run(self._source, self._model)[each] if maker else self._source.tensor(each)
+                self._amaxes[each] = finite_amax(each, weight).cpu()
         return torch.stack([self._amaxes[each] for each in fused]).amax(0)
 
     def settings(self) -> dict[str, object]:
         """Tools know a layer by its name in the files or by that in the model, so this gives both."""
-        named: dict[Scheme, list[str]] = {}
+        named: dict[writers.Form, list[str]] = {}
         for layer in self.layers:
             if layer.scheme is not None:
                 names = dict.fromkeys((layer.name, self._chosen[f"{layer.name}.weight"]))
-                named.setdefault(layer.scheme, []).extend(names)
-        if not named:
-            raise ValueError(
-                f"{self._source.folder} has no layer to quantize: each is skipped, does not fit this "
-                "scheme's groups, or is not a plain nn.Linear"
-            )
-        matrices = {owner(key) for key, shape in self._source.shapes.items() if len(shape) == 2}
-        left = {*matrices, *linear_layers(self._model)}.difference([""], *named.values())
-        return self._writer.settings(named, sorted(left))
+                named.setdefault(writers.Form(layer.scheme, self._writer.activations), []).extend(names)
+        left = {*self._left, *linear_layers(self._model)}.difference([""], *named.values())
+        return writers.settings(self._writer.format, named, sorted(left))
 
 
-def _copy_companions(source: Source, folder: Path) -> None:
-    for path in source.folder.iterdir():
-        own = path.name == "config.json" or path.name.endswith(".index.json")
-        if path.is_file() and not own and any(path.match(pattern) for pattern in COMPANIONS):
-            data = path.read_bytes()
-            # transformers cannot read JSON that starts with a byte-order mark.
-            (folder / path.name).write_bytes(
-                data.removeprefix(codecs.BOM_UTF8) if path.suffix == ".json" else data
-            )
+def _empty_model(description: Description) -> Any:
+    kind, config, _ = description.model()
+    with description.building(), torch.device("meta"):
+        return kind._from_config(config, dtype=config.dtype)
 
 
 def convert(
     folder: PathLike,
     destination: Path,
-    writer: Writer,
-    skip: Iterable[str],
+    writer: writers.Writer,
+    skip: str | Iterable[str],
     device: torch.device,
     shard_bytes: int,
     overwrite: bool,
@@ -163,25 +165,30 @@ def convert(
 ) -> Conversion:
     if type(shard_bytes) is not int or shard_bytes < 1:
         raise ValueError(f"the size of a shard is {shard_bytes!r}; it must be a positive number of bytes")
-    source = Source(folder)
-    if source.quantization() is not None:
-        raise ValueError(
-            f"{source.folder} is already quantized; convert the float checkpoint that it came from"
-        )
-    converter = _Converter(Skeleton(source), writer, skip, device)
-    for caveat in converter.caveats():
-        warnings.warn(caveat, stacklevel=3)
-    sizes = {key: math.prod(shape) for key, shape in source.shapes.items()}
-    with (
-        drafting(destination, [source.folder, *set(source.files.values())], shard_bytes, overwrite) as draft,
-        tqdm(
+    local, remote = find_folder(folder, companions=True)
+    source = Source.in_folder(local)
+    description = Description(source)
+    if description.quantization() is not None:
+        raise ValueError(f"{local} is already quantized; convert the float checkpoint that it came from")
+    converter = _Converter(Placement(_empty_model(description), source), writer, skip, device)
+    companions = companions_of(source, description.json.get("model_type"), destination, remote)
+    sizes = {key: math.prod(stored.shape) for key, stored in source.stored.items()}
+    trimmer = Trimmer()
+    with drafting(destination, [local, *source.shards], companions, shard_bytes, overwrite) as draft:
+        for caveat in converter.caveats():
+            warnings.warn(caveat, stacklevel=3)
+        if companions.left_out:
+            warnings.warn(
+                f"these files of {folder} are left out: {', '.join(companions.left_out)}", stacklevel=3
+            )
+        with tqdm(
             total=sum(sizes.values()), unit=" values", unit_scale=True, leave=False, disable=not progress
-        ) as bar,
-    ):
-        _copy_companions(source, draft.folder)
-        for key, size in sizes.items():
-            draft.add(converter.tensors_for(key))
-            _release_memory()
-            bar.update(size)
-        draft.finish({**source.config, "quantization_config": converter.settings()})
-    return Conversion(destination, tuple(converter.layers), converter.bytes_read, draft.total_bytes)
+        ) as bar:
+            for key, size in sizes.items():
+                draft.add(converter.tensors_for(key))
+                trimmer.freed(2 * size)
+                bar.update(size)
+        config = {key: value for key, value in description.json.items() if key != "transformers_weights"}
+        draft.finish({**config, "quantization_config": converter.settings()})
+    layers = tuple(converter.layers)
+    return Conversion(destination, layers, converter.bytes_read, draft.total_bytes, companions.left_out)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,16 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from narrowcast._checkpoint.companions import Companions
 from narrowcast._checkpoint.source import INDEX, SINGLE
+
+# What transformers' models, tokenizers and processors save.
+_CHECKPOINT_FILE = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|(generation_|tokenizer_|(video_)?preprocessor_|processor_)?config\.json"
+    r"|(tokenizer|vocab|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+)
 
 
 class Draft:
@@ -62,7 +72,23 @@ class Draft:
         (self.folder / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def _check_free(target: Path, sources: Iterable[Path], overwrite: bool) -> None:
+def _foreign(target: Path, companions: Companions) -> Iterator[str]:
+    """What replacing the folder would lose: all but a checkpoint's files, and copies of the source's."""
+    kept = set(companions.kept)
+    folders = {parent.as_posix() for name in kept for parent in Path(name).parents}
+    for path in target.rglob("*"):
+        name = path.relative_to(target).as_posix()
+        if path.is_dir():
+            known = name in folders
+        else:
+            known = bool(_CHECKPOINT_FILE.fullmatch(name)) or (
+                name in kept and path.is_file() and companions.is_copy(name, path)
+            )
+        if not known:
+            yield name
+
+
+def _check_free(target: Path, sources: Iterable[Path], companions: Companions, overwrite: bool) -> None:
     if any(path.resolve().is_relative_to(target) for path in sources):
         raise ValueError(f"{target} holds the source; choose another destination")
     # The result takes its place by a rename.
@@ -72,9 +98,11 @@ def _check_free(target: Path, sources: Iterable[Path], overwrite: bool) -> None:
     if not inside:
         return
     names = {path.name for path in inside}
-    if "config.json" not in names or not names & {SINGLE, INDEX} or any(map(Path.is_dir, inside)):
+    foreign = next(_foreign(target, companions), None)
+    if foreign or "config.json" not in names or not names & {SINGLE, INDEX}:
         raise ValueError(
-            f"{target} exists and is not a checkpoint alone, so it is never replaced; choose another"
+            f"{target} exists and is not a checkpoint alone{f' (it holds {foreign})' if foreign else ''}, "
+            "so it is never replaced; choose another"
         )
     if not overwrite:
         raise ValueError(f"{target} exists; choose another destination, or ask to overwrite it")
@@ -101,17 +129,20 @@ def _replace(target: Path, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def drafting(destination: Path, sources: list[Path], shard_bytes: int, overwrite: bool) -> Iterator[Draft]:
+def drafting(
+    destination: Path, sources: list[Path], companions: Companions, shard_bytes: int, overwrite: bool
+) -> Iterator[Draft]:
     """The draft takes the destination's name when the block ends, and is removed if the block fails."""
     target = destination.expanduser().resolve()
-    _check_free(target, sources, overwrite)
+    _check_free(target, sources, companions, overwrite)
     folder = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         folder.mkdir(parents=True)
+        companions.copy_to(folder)
         yield Draft(folder, shard_bytes)
-        for path in (*folder.iterdir(), folder):
+        for path in (*folder.rglob("*"), folder):
             _sync(path)
-        _check_free(target, sources, overwrite)  # it may have appeared meanwhile
+        _check_free(target, sources, companions, overwrite)  # it may have appeared meanwhile
         _replace(target, folder)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error

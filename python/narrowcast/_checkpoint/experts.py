@@ -46,4 +46,9 @@ def separate_experts(model: nn.Module, stored_modules: Collection[str]) -> None:
         if usual and hasattr(module, "gate_up_proj"):
             for names in _NAMES:
                 if f"{name}.0.{names[0]}" in stored_modules:
+                    # Before any is built, since config.json may ask for millions.
+                    if (last := f"{name}.{len(module.down_proj) - 1}.{names[0]}") not in stored_modules:
+                        raise ValueError(
+                            f"config.json needs the expert {last}, which is missing from the checkpoint"
+                        )
                     model.set_submodule(name, Experts(module, names))

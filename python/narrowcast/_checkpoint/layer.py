@@ -1,5 +1,8 @@
 """One layer's stored tensors, and the steps that several formats share in reading them."""
 
+import functools
+import math
+import re
 import warnings
 from typing import Any
 
@@ -8,7 +11,8 @@ from torch import Tensor
 
 from narrowcast import _blocks
 from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields
-from narrowcast._checkpoint.skeleton import Skeleton
+from narrowcast._checkpoint.placement import Placement
+from narrowcast._checkpoint.source import check_no_nan
 from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, ceil_div
 from narrowcast._module import Linear, check_schemes, float_weight
 from narrowcast._quantized import Quantized
@@ -17,22 +21,29 @@ from narrowcast._scheme import Scheme, label
 FP8_FORMATS = {dtype: name for name, dtype in CODE_DTYPES.items() if dtype.is_floating_point}
 _SCALE_FORMATS = {dtype: name for name, dtype in SCALE_DTYPES.items()}
 # They serve quantized activations, outputs or caches, which may as well stay in 16 bits.
-_OPTIONAL = {"input_scale", "input_global_scale", "input_zero_point", "output_scale", "k_scale", "v_scale"}
+_FOR_INPUTS = {"input_scale", "input_global_scale", "input_zero_point"}
+_OPTIONAL = {*_FOR_INPUTS, "output_scale", "k_scale", "v_scale"}
+_SPELLINGS = {"activation_scale": "input_scale", "act_scale": "input_scale"}
 
 
-def check_no_nan(key: str, tensor: Tensor) -> None:
-    # In pieces, since the mask of a whole embedding is large.
-    if tensor.is_floating_point() and any(piece.isnan().any() for piece in tensor.reshape(-1).split(2**22)):
-        raise ValueError(f"{key} holds NaN; the checkpoint is damaged")
+@functools.cache
+def _can_multiply(weights: Scheme, activations: Scheme) -> bool:
+    try:
+        check_schemes(weights, activations)
+    except ValueError:
+        return False
+    return True
 
 
 class StoredLayer:
-    def __init__(self, skeleton: Skeleton, name: str, device: torch.device) -> None:
-        self.module = skeleton.model.get_submodule(name)
+    device: torch.device  # transformers tells it just before the layer is read
+
+    def __init__(self, placement: Placement, name: str, dtype: torch.dtype) -> None:
+        self.module = placement.modules[name]
         self.n, self.k = float_weight(self.module).shape
-        self._keys = skeleton.stored.get(name, {})
+        self._keys = {_SPELLINGS.get(leaf, leaf): key for leaf, key in placement.stored.get(name, {}).items()}
         self._unread = set(self._keys)
-        self._source, self._dtype, self._device = skeleton.source, skeleton.dtype, device
+        self._source, self.dtype = placement.source, dtype
         # In the model, and in the files.
         self.names = [name, *{key.rpartition(".")[0] for key in self._keys.values()}]
 
@@ -40,13 +51,27 @@ class StoredLayer:
         return leaf in self._keys
 
     def is_quantized(self) -> bool:
-        return bool(self._keys.keys() - {"weight", "bias"} - _OPTIONAL)
+        own = {name.partition(".")[0] for name in self.module.state_dict()}
+        return bool(self._keys.keys() - {"weight", "bias"} - own - _OPTIONAL)
 
-    def read(self, leaf: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
-        """Dimensions of size 1 are free, since tools differ in them."""
+    def used_keys(self) -> set[str]:
+        return {key for leaf, key in self._keys.items() if leaf not in self._unread}
+
+    def bytes_per_value(self) -> float:
+        stored = [self._source.stored[key] for key in self._keys.values()]
+        bits = sum(math.prod(each.shape) * int(re.findall(r"\d+|$", each.dtype)[0] or 8) for each in stored)
+        return bits / 8 / max(self.n * self.k, 1)
+
+    def discard(self, *leaves: str) -> None:
+        """Counts them as used."""
+        self._unread.difference_update(leaves)
+
+    def read(self, leaf: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Tensor:
+        """Dimensions of size 1 are free, since tools differ in them. With no shape, all are."""
         if (key := self._keys.get(leaf)) is None:
             raise ValueError(f"the tensor {self.names[-1]}.{leaf} is missing from {self._source.folder}")
         tensor = self._source.tensor(key)
+        shape = tensor.shape if shape is None else shape
         fits = [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
         if not fits or tensor.dtype not in dtypes:
             raise ValueError(
@@ -54,11 +79,22 @@ class StoredLayer:
                 f"{' or '.join(map(str, dtypes))} of shape {list(shape)}"
             )
         self._unread.discard(leaf)
-        tensor = tensor.reshape(shape).to(self._device)
+        tensor = tensor.reshape(shape).to(self.device)
         check_no_nan(key, tensor)
         if "scale" in leaf and tensor.dtype in FLOAT_DTYPES and tensor.isinf().any():
             raise ValueError(f"{key} holds infinity; the checkpoint is damaged")
+        if leaf in ("input_scale", "weight_global_scale") and not (tensor > 0).all():
+            raise ValueError(
+                f"{key} is {tensor.min().item()}, and must be positive; the checkpoint is damaged"
+            )
         return tensor
+
+    def check_scales(self, leaf: str, scale: Tensor, codes: Tensor) -> None:
+        """Only a weight of zeros has no scale but 0."""
+        if not scale.float().any() and codes.view(torch.uint8).any():
+            raise ValueError(
+                f"{self._keys[leaf]} is 0, and the weight's codes are not; the checkpoint is damaged"
+            )
 
     def grid(self, block: _blocks.Block) -> tuple[int, int]:
         """How many blocks the weight has, down and across."""
@@ -85,7 +121,7 @@ class StoredLayer:
             zero_point = zero_point if zero_point.any() else None
         scale_format: Any = _SCALE_FORMATS[scale.dtype]
         of = Scheme(format, finer, scale_format, zero_point=zero_point is not None)
-        return Quantized(data, scale, of, zero_point=zero_point, columns=self.k, dtype=self._dtype)
+        return Quantized(data, scale, of, zero_point=zero_point, columns=self.k, dtype=self.dtype)
 
     def weight_of_fields(
         self, fields: Tensor, scale: Tensor, zeros: Tensor, bits: int, block: _blocks.Block
@@ -99,7 +135,7 @@ class StoredLayer:
         columns = ceil_div(self.k, 2) if of.format == "e2m1" else self.k
         data = self.read(leaf, (self.n, columns), CODE_DTYPES[of.format])
         scale = self.read("weight_scale", self.grid(of.block), SCALE_DTYPES[of.scale_format], torch.uint8)
-        q = Quantized(data, scale, of, global_scale=global_scale, columns=self.k, dtype=self._dtype)
+        q = Quantized(data, scale, of, global_scale=global_scale, columns=self.k, dtype=self.dtype)
         check_no_nan(self._keys["weight_scale"], q.scale)
         return q
 
@@ -125,11 +161,8 @@ class StoredLayer:
         order: Tensor | None = None,
     ) -> Linear:
         """`activations` is a description where no Scheme can stand for them."""
-        if isinstance(activations, Scheme):
-            try:
-                check_schemes(weight.scheme, activations)
-            except ValueError:
-                activations = label(activations)
+        if isinstance(activations, Scheme) and not _can_multiply(weight.scheme, activations):
+            activations = label(activations)
         if isinstance(activations, str):
             warnings.warn(
                 f"no kernel multiplies {activations} activations by {label(weight.scheme)} weights, "
@@ -137,10 +170,20 @@ class StoredLayer:
                 stacklevel=1,
             )
             activations = None
+            self.discard(*_FOR_INPUTS)
         input_scale = self.read("input_scale", (1,), *FLOAT_DTYPES) if static and activations else None
         bias = None
-        if self.has("bias") or self.module.bias is not None:
-            bias = self.read("bias", (self.n,), *FLOAT_DTYPES).to(self._dtype)
+        if self.has("bias"):
+            bias = self.read("bias", (self.n,), *FLOAT_DTYPES).to(self.dtype)
+        if input_scale is not None and self.has("input_zero_point"):
+            zero = self.read("input_zero_point", (1,), torch.int8, torch.int32, *FP8_FORMATS, *FLOAT_DTYPES)
+            if zero.float().any():
+                raise ValueError(f"{self._keys['input_zero_point']} is not 0, though the scheme is symmetric")
+        if weight.zero_point is None and weight.offset is None:
+            scales = [leaf for leaf in ("weight_scale", "weight_scale_inv", "scales") if self.has(leaf)]
+            self.check_scales(scales[0], weight.scale, weight.data)
+        if "weight" in self._unread and self._source.stored[self._keys["weight"]].shape == (1,):
+            self.discard("weight")  # the guard that `save_pretrained` writes
         if unknown := self._unread - _OPTIONAL:
             raise ValueError(
                 f"{self._keys[min(unknown)]} has no meaning in this format, and cannot be ignored"

@@ -1,95 +1,193 @@
-"""Fills a model from a quantized checkpoint, one layer at a time."""
+"""Loads a quantized checkpoint through `from_pretrained`, which gets our layers in place of its own."""
 
+import contextlib
+import dataclasses
 import re
 import warnings
-from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from narrowcast._checkpoint.layer import StoredLayer, check_no_nan
+from narrowcast._checkpoint import native
+from narrowcast._checkpoint.config import Description
+from narrowcast._checkpoint.hub import DOWNLOAD_OPTIONS, find_folder
+from narrowcast._checkpoint.layer import StoredLayer
+from narrowcast._checkpoint.placement import Placement
+from narrowcast._checkpoint.quantizer import LayerQuantizer
 from narrowcast._checkpoint.readers import reader_for
-from narrowcast._checkpoint.skeleton import Skeleton, owner
-from narrowcast._checkpoint.source import Source, read_json
+from narrowcast._checkpoint.scaled_activation import ScaledActivation, is_activation
+from narrowcast._checkpoint.source import Source, check_no_nan, read_json
 from narrowcast._checks import PathLike, check_float_dtype
-from narrowcast._model import linear_layers
+from narrowcast._models.choice import linear_layers
+from narrowcast._module import Linear
+
+_NAMED = 20  # kinds of unused tensors in a warning
 
 
-def _listed(model: Any, attribute: str, name: str) -> bool:
-    """Whether one of the patterns in that attribute of transformers' model matches."""
-    return any(re.search(pattern, name) for pattern in getattr(model, attribute, None) or ())
+@dataclasses.dataclass
+class _Job:
+    """What `load` shares with the quantizer."""
+
+    source: Source
+    key_mapping: dict[str, str] | None = None
+    # transformers reads it after it has built the model, so it is filled then.
+    state_dict: dict[str, Any] = dataclasses.field(default_factory=dict)
+    building: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+
+    def __deepcopy__(self, _: Any) -> "_Job":
+        return self
 
 
-def _dtype_for(skeleton: Skeleton, name: str, empty: Tensor) -> torch.dtype:
-    """Some tensors, such as the biases that choose DeepSeek's experts, do not bear rounding."""
-    kept = _listed(skeleton.model, "_keep_in_fp32_modules_strict", name) or (
-        skeleton.dtype == torch.float16 and _listed(skeleton.model, "_keep_in_fp32_modules", name)
+@dataclasses.dataclass
+class _Unread:
+    """transformers takes a whole slice of each value in a state dict when its turn comes."""
+
+    source: Source
+    key: str
+
+    def __getitem__(self, index: Any) -> Tensor:
+        tensor = self.source.tensor(self.key)
+        check_no_nan(self.key, tensor)
+        return tensor[index]
+
+
+@register_quantization_config(native.METHOD)
+class StoredConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """The settings of a checkpoint in any format. transformers makes one itself for our own format."""
+
+    def __init__(self, settings: dict[str, Any], job: _Job | None = None) -> None:
+        self.quant_method, self.settings, self.job = native.METHOD, settings, job
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *_: Any, **__: Any) -> "StoredConfig":
+        return cls(config_dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.settings
+
+
+@register_quantizer(native.METHOD)
+class StoredQuantizer(LayerQuantizer):
+    def plan(self, model: Any, dtype: torch.dtype, files: list[str]) -> dict[str, float]:
+        config = self.quantization_config
+        job = config.job or _Job(Source(Path(files[0]).parent, [Path(file) for file in files]))
+        job.building.close()
+        self._read = reader_for(config.settings)
+        self._placement = placement = Placement(model, job.source, job.key_mapping)
+        stored = {name: StoredLayer(placement, name, dtype) for name in linear_layers(model)}
+        self._stored = stored = {name: layer for name, layer in stored.items() if layer.is_quantized()}
+        weights = {f"{name}.weight" for name in stored}
+        ties = model.all_tied_weights_keys
+        for target in [target for target, source in ties.items() if {target, source} & weights]:
+            del ties[target]
+
+        self._used = placement.float_keys(absent=weights) | self._scale_activations(dtype)
+        job.state_dict.update({key: _Unread(job.source, key) for key in self._used})
+        job.state_dict.update({placement.key_for_weight(name): native.guard() for name in stored})
+        if config.job is None:
+            parts = r"\.(weight_(codes|scale|zero_point|global_scale|offset)|input_(scale|order))$"
+            model._keys_to_ignore_on_load_unexpected = {
+                *(model._keys_to_ignore_on_load_unexpected or ()),
+                parts,
+            }
+        return {name: layer.bytes_per_value() for name, layer in stored.items()}
+
+    def _scale_activations(self, dtype: torch.dtype) -> set[str]:
+        placement, self._neutral, keys = self._placement, set(), set()
+        for name, leaves in placement.stored.items():
+            if "scales" in leaves and name in placement.modules and is_activation(placement.modules[name]):
+                scales = placement.source.tensor(key := leaves["scales"])
+                if scales.dim() != 1 or not (
+                    scales.is_floating_point() and (scales.isfinite() & (scales != 0)).all()
+                ):
+                    raise ValueError(f"{key} must be a vector of finite floats, none of them 0")
+                if (scales == 1).all():
+                    self._neutral.add(key)
+                    continue
+                empty = torch.empty_like(scales, dtype=dtype, device="meta")
+                placement.model.set_submodule(name, ScaledActivation(placement.modules[name], empty))
+                keys.add(key)
+        return keys
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        return [
+            rule for rule in weight_conversions if self._placement.bypassed.isdisjoint(rule.source_patterns)
+        ]
+
+    def make(self, name: str, layer: nn.Module, weight: Tensor, key: str | None) -> Linear:
+        self._stored[name].device = weight.device
+        return self._read(self._stored[name])
+
+    def postprocess_model(self, model: Any, **options: Any) -> Any:
+        # Else the model would run with the random weight that transformers gave it.
+        for name in self._stored:
+            if not isinstance(model.get_submodule(name), Linear):
+                raise ValueError(f"{name} is quantized, and transformers' rules for this model never load it")
+        used = self._used.union(self._neutral, *(layer.used_keys() for layer in self._stored.values()))
+        if unused := self._placement.unused(used):
+            _warn_of_unused(self._placement.source.folder, unused)
+        del model.config.quantization_config
+        return super().postprocess_model(model, **options)
+
+
+def _warn_of_unused(folder: Path, keys: list[str]) -> None:
+    """It names one of each kind, since most recur in every layer."""
+    weights = sum(key.endswith("weight") for key in keys)
+    counts = [f"{weights} weights"] * (weights > 0) + [f"{len(keys) - weights} tensors"] * (
+        weights < len(keys)
     )
-    return torch.float32 if kept and empty.is_floating_point() else empty.dtype
+    kinds = sorted({re.sub(r"\.\d+\.", ".", key): key for key in reversed(keys)}.values())
+    warnings.warn(
+        f"config.json has no place for {' and '.join(counts)} in {folder}, which are not used: "
+        + ", ".join(kinds[:_NAMED])
+        + (", and more like them" if len(keys) > len(kinds[:_NAMED]) else ""),
+        stacklevel=1,
+    )
 
 
-def _warn_of_unused(skeleton: Skeleton, used: Iterable[str]) -> None:
-    """Only of weights: files also hold caches' scales, masks and other things that a model works out."""
-    unused = [
-        key
-        for key in skeleton.source.files.keys() - set(used)
-        if key.endswith("weight") and not _listed(skeleton.model, "_keys_to_ignore_on_load_unexpected", key)
-    ]
-    if unused:
-        warnings.warn(
-            f"config.json has no place for {len(unused)} weights in {skeleton.source.folder}, "
-            f"such as {min(unused)}",
-            stacklevel=4,
-        )
-
-
-def _restored(source: Source, key: str, empty: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    tensor = source.tensor(key)
-    if empty.is_floating_point() and not (tensor.is_floating_point() and tensor.itemsize > 1):
-        raise ValueError(
-            f"{key} is {tensor.dtype}, but the tensor that holds its scales is missing from {source.folder}, "
-            "or it is not a linear layer's weight"
-        )
-    check_no_nan(key, tensor)
-    tensor = tensor.to(device, dtype)
-    return nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor
-
-
-def load(folder: PathLike, device: torch.device, dtype: torch.dtype | None) -> Any:
+def load(name: PathLike, device: torch.device, dtype: torch.dtype | None, options: dict[str, Any]) -> Any:
     if dtype is not None:
         check_float_dtype(dtype)
-    source = Source(folder)
-    if (settings := source.quantization()) is None:
-        raise ValueError(
-            f"{source.folder} is not quantized; "
-            "load it with transformers and call quantize_model, or convert it"
-        )
-    read = reader_for(settings)
-    skeleton = Skeleton(source, dtype)
-    model = skeleton.model
-    layers = {name: StoredLayer(skeleton, name, device) for name in linear_layers(model)}
-    layers = {name: layer for name, layer in layers.items() if layer.is_quantized()}
-    others = {
-        name: empty for name, empty in model.state_dict(keep_vars=True).items() if owner(name) not in layers
-    }
-    keys = skeleton.sources_of(others)
-    _warn_of_unused(
-        skeleton, [*keys.values(), *(key for name in layers for key in skeleton.stored[name].values())]
-    )
+    if options.pop("trust_remote_code", False):
+        raise ValueError("trust_remote_code is refused, since code in a checkpoint is never run")
+    for key in ("config", "quantization_config", "state_dict"):
+        if key in options:
+            raise TypeError(f"load takes no {key}, since it reads that from the checkpoint")
+    if options.get("device_map") is None:
+        options["device_map"] = {"": device}
+    elif device.type != "cpu":
+        raise ValueError(f"device is {device}, and device_map is given too; choose one")
 
-    for name, layer in layers.items():
-        model.set_submodule(name, read(layer))
-    tensors: dict[str, Tensor] = {}
-    for name, key in keys.items():
-        if key not in tensors:
-            tensors[key] = _restored(
-                source, key, others[name], device, _dtype_for(skeleton, name, others[name])
-            )
-        setattr(model.get_submodule(owner(name)), name.rpartition(".")[2], tensors[key])
-    if (path := source.folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_dict(read_json(path))
-    model.config.name_or_path = str(folder)
-    # This moves the buffers that a model works out for itself.
-    return model.to(device).eval()
+    finding = {key: options.pop(key) for key in (*DOWNLOAD_OPTIONS, "subfolder", "variant") if key in options}
+    folder, _ = find_folder(name, **finding)
+    source = Source.in_folder(folder, finding.get("variant"))
+    description = Description(source)
+    if (settings := description.quantization()) is None:
+        raise ValueError(
+            f"{folder} is not quantized; load it with transformers and a NarrowcastConfig, or convert it"
+        )
+    reader_for(settings)  # refuses bad settings before the model is built
+    kind, config, options = description.model(**options)
+    if "generation_config" not in options and (path := folder / "generation_config.json").exists():
+        options["generation_config"] = transformers.GenerationConfig.from_dict(read_json(path))
+
+    job = _Job(source, options.get("key_mapping"))
+    with job.building:
+        job.building.enter_context(description.building())
+        result = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=job.state_dict,
+            quantization_config=StoredConfig(settings, job),
+            dtype=dtype or config.dtype,
+            **options,
+        )
+    model = result[0] if options.get("output_loading_info") else result
+    model.name_or_path = model.config.name_or_path = str(name)
+    model.requires_grad_(False)
+    return result

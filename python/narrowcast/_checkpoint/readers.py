@@ -1,14 +1,16 @@
 """One reader for each quant_method. It checks its settings, and gives a function that makes a layer."""
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
+from narrowcast._checkpoint import native
 from narrowcast._checkpoint.layer import FP8_FORMATS, StoredLayer
 from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields, codes_of_words, fields_of_words
-from narrowcast._layout import FLOAT_DTYPES, ceil_div
+from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, PACKED_FORMATS, SCALE_DTYPES, ceil_div
 from narrowcast._module import Linear
 from narrowcast._quantized import Quantized
 from narrowcast._scheme import GROUP_SIZES, PRESETS, Scheme, scheme
@@ -81,12 +83,15 @@ def _modelopt(settings: Settings) -> Reader:
             )
         global_scale = layer.read("weight_scale_2", (1,), *FLOAT_DTYPES).float()
         weight = layer.small_floats("weight", PRESETS["nvfp4"], global_scale)
+        layer.check_scales("weight_scale_2", global_scale.clamp(min=0), weight.data)
         return layer.linear(weight, "nvfp4" if layer.has("input_scale") else None)
 
     return read
 
 
 def _awq(settings: Settings) -> Reader:
+    # As AutoAWQ's own file spells them.
+    settings = {"bits": settings.get("w_bit"), "group_size": settings.get("q_group_size"), **settings}
     _choice(settings, "bits", (4,))
     for name in ("version", "format"):
         _choice(settings, name, ("gemm",), "gemm")
@@ -108,19 +113,34 @@ def _awq(settings: Settings) -> Reader:
     return read
 
 
+def _gptq_zeros(layer: StoredLayer, groups: int, bits: int, v1: bool, symmetric: bool) -> torch.Tensor:
+    middle = torch.full((layer.n, groups), 2 ** (bits - 1), device=layer.device)
+    if symmetric and not layer.has("qzeros"):
+        return middle
+    words = layer.read("qzeros", (groups, ceil_div(layer.n * bits, 32)), torch.int32)
+    stored = fields_of_words(words, bits)[:, : layer.n].T
+    # A symmetric weight's zero points are known, and tools mislabel which version they wrote.
+    if symmetric and ((stored == middle).all() or (stored == middle - 1).all()):
+        return middle
+    if not v1:
+        return stored
+    # Version 1 subtracts 1 from all of a word's fields at once, so a zero point of 0 borrows from the next.
+    ones = 0x11111111 if bits == 4 else 0x01010101
+    return fields_of_words((words.long() + ones).int(), bits)[:, : layer.n].T
+
+
 def _gptq(settings: Settings) -> Reader:
     bits, block = _choice(settings, "bits", INTEGER_FORMATS), _group(settings)
     _choice(settings, "is_marlin_format", (False,), False)
     name = "checkpoint_format" if settings.get("checkpoint_format") else "format"
-    less = 1 if _choice(settings, name, ("gptq", "gptq_v2"), "gptq") == "gptq" else 0
+    v1 = _choice(settings, name, ("gptq", "gptq_v2"), "gptq") == "gptq"
 
     def read(layer: StoredLayer) -> Linear:
         n, k, groups = layer.n, layer.k, layer.grid(block)[1]
         fields = fields_of_words(layer.read("qweight", (ceil_div(k * bits, 32), n), torch.int32).T, bits)[
             :, :k
         ]
-        zeros = fields_of_words(layer.read("qzeros", (groups, ceil_div(n * bits, 32)), torch.int32), bits)
-        zeros = (zeros[:, :n].T.int() + less) % 2**bits
+        zeros = _gptq_zeros(layer, groups, bits, v1, settings.get("sym") is True)
         scale = layer.read("scales", (groups, n), *FLOAT_DTYPES).T
         if settings.get("desc_act") and block[1] != -1 and not layer.has("g_idx"):
             layer.read("g_idx", (k,))  # refuses
@@ -134,8 +154,9 @@ def _gptq(settings: Settings) -> Reader:
 
 
 def _strategy_block(arguments: Settings) -> tuple[int, int]:
+    implied = "tensor" if arguments.get("group_size") is None else "group"
     strategy = _choice(
-        arguments, "strategy", ("tensor", "channel", "token", "group", "tensor_group", "block")
+        arguments, "strategy", ("tensor", "channel", "token", "group", "tensor_group", "block"), implied
     )
     if strategy == "block":
         return _block("block_structure", arguments.get("block_structure"))
@@ -189,16 +210,32 @@ def _compressed_activations(arguments: Settings, weight: Quantized) -> Scheme | 
     return Scheme("int8", block, zero_point=not symmetric) if kind == "int" else Scheme(fp8, block)
 
 
-def _closeness(target: Any, layer: StoredLayer) -> int:
-    """A name comes before a pattern, and that before a class. 0 is no match."""
-    if target in layer.names:
-        return 3
+def _preset_group(name: str, targets: list[Any]) -> Settings:
+    """config_groups may hold only a preset's name, and its targets."""
     try:
-        if str(target).startswith("re:") and any(re.match(target[3:], name) for name in layer.names):
-            return 2
-    except re.error:
-        raise _refusal("target", target, "a valid regular expression") from None
-    return int(target in ("Linear", type(layer.module).__name__))
+        from compressed_tensors.quantization import preset_name_to_scheme
+    except ImportError:
+        raise ImportError(
+            f"the preset {name!r} needs compressed-tensors; run: pip install 'narrowcast[models]'"
+        ) from None
+    try:
+        return dict(preset_name_to_scheme(name, targets).model_dump(mode="json"))
+    except (KeyError, ValueError):
+        raise _refusal("config_groups' name", name, "a preset of compressed-tensors there") from None
+
+
+def _group_of(layer: StoredLayer, named: dict[str, Settings], patterns: dict[Any, Settings]) -> Settings:
+    """A name comes before a pattern, and that before a class."""
+    for name in layer.names:
+        if name in named:
+            return named[name]
+    for pattern, group in patterns.items():
+        if any(map(pattern.match, layer.names)):
+            return group
+    for name in (type(layer.module).__name__, "Linear"):
+        if name in named:
+            return named[name]
+    raise ValueError(f"{layer.names[-1]} is quantized, but is no target of the checkpoint's config_groups")
 
 
 def _compressed_tensors(settings: Settings) -> Reader:
@@ -207,18 +244,23 @@ def _compressed_tensors(settings: Settings) -> Reader:
     sparsity = _object("sparsity_config", settings.get("sparsity_config") or {})
     if sparsity.get("format", "dense") != "dense":
         raise _refusal("sparsity format", sparsity["format"], "'dense'")
-    targets = []
+    named: dict[str, Settings] = {}
+    patterns: dict[re.Pattern[str], Settings] = {}
     for name, group in _object("config_groups", settings.get("config_groups")).items():
-        if not isinstance(_object(name, group).get("targets"), list):
+        group = _preset_group(name, group) if isinstance(group, list) else _object(name, group)
+        if not isinstance(group.get("targets"), list):
             raise _refusal(f"{name}.targets", group.get("targets"), "a list")
-        targets += [(target, group) for target in group["targets"]]
+        for target in map(str, group["targets"]):
+            if not target.startswith("re:"):
+                named.setdefault(target, group)
+                continue
+            try:
+                patterns.setdefault(re.compile(target[3:]), group)
+            except re.error:
+                raise _refusal("target", target, "a valid regular expression") from None
 
     def read(layer: StoredLayer) -> Linear:
-        if not any(_closeness(target, layer) for target, _ in targets):
-            raise ValueError(
-                f"{layer.names[-1]} is quantized, but is no target of the checkpoint's config_groups"
-            )
-        _, group = max(targets, key=lambda each: _closeness(each[0], layer))
+        group = _group_of(layer, named, patterns)
         arguments, order = _object("weights", group.get("weights")), None
         if _choice(arguments, "type", ("int", "float")) == "int":
             weight, order = _compressed_integers(layer, arguments)
@@ -232,16 +274,66 @@ def _compressed_tensors(settings: Settings) -> Reader:
     return read
 
 
+def _native(settings: Settings) -> Reader:
+    if not isinstance(groups := settings.get("groups"), list):
+        raise _refusal("groups", groups, "a list")
+    schemes = {}
+    for group in groups:
+        if not isinstance(names := _object("group", group).get("layers"), list):
+            raise _refusal("layers", names, "a list")
+        inputs = group.get("activations") and native.scheme_from_json(group["activations"])
+        schemes.update(
+            dict.fromkeys(map(str, names), (native.scheme_from_json(group.get("weights")), inputs))
+        )
+
+    def read(layer: StoredLayer) -> Linear:
+        if (name := next((name for name in layer.names if name in schemes), None)) is None:
+            raise ValueError(f"{layer.names[-1]} is quantized, but is in none of the checkpoint's groups")
+        of, inputs = schemes[name]
+
+        def optional(leaf: str, *dtypes: torch.dtype) -> torch.Tensor | None:
+            return layer.read(leaf, None, *dtypes) if layer.has(leaf) else None
+
+        columns = ceil_div(layer.k, 2) if of.format in PACKED_FORMATS else layer.k
+        weight = functools.partial(
+            Quantized,
+            layer.read("weight_codes", (layer.n, columns), CODE_DTYPES[of.format], torch.uint8),
+            layer.read("weight_scale", None, SCALE_DTYPES[of.scale_format], torch.uint8),
+            zero_point=optional("weight_zero_point", torch.int32),
+            global_scale=optional("weight_global_scale", torch.float32),
+            offset=optional("weight_offset", *FLOAT_DTYPES),
+        )
+        try:
+            q = weight(of, columns=layer.k, dtype=layer.dtype)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the tensors of {name} do not fit its scheme: {error}") from None
+        order = optional("input_order", torch.int64)
+        return layer.linear(q, inputs, static=layer.has("input_scale"), order=order)
+
+    return read
+
+
 _READERS = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
     "awq": _awq,
     "gptq": _gptq,
+    native.METHOD: _native,
 }
 
 
 def reader_for(settings: Settings) -> Reader:
-    # ModelOpt does not always name itself.
-    default = "modelopt" if "quant_algo" in settings else None
+    # Early compressed-tensors nests its settings, and it and ModelOpt do not always name themselves.
+    if isinstance(inner := settings.get("quantization_config"), dict):
+        settings = settings | inner
+    if "config_groups" in settings and settings.get("quant_method") == "sparseml":
+        settings = settings | {"quant_method": None}
+    default = (
+        "modelopt"
+        if "quant_algo" in settings
+        else "compressed-tensors"
+        if "config_groups" in settings
+        else None
+    )
     return _READERS[_choice(settings, "quant_method", _READERS, default)](settings)

@@ -2,20 +2,16 @@
 
 import json
 import os
-import re
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-import huggingface_hub
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from narrowcast._checks import PathLike
-
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-# What a model needs beside its weights. None of it is code.
-COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.md", "LICENSE*", "NOTICE*")
+_OPEN_FILES = 64
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,93 +27,133 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _local_folder(source: PathLike) -> Path:
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists() or not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
-        raise ValueError(f"{source} is not a folder; give the one that holds config.json")
-    try:
-        wanted = ["*.safetensors", *COMPANIONS]
-        unwanted = ["*/*", "consolidated*"]
-        return Path(
-            huggingface_hub.snapshot_download(source, allow_patterns=wanted, ignore_patterns=unwanted)
-        )
-    except Exception as error:  # the HTTP client, and so its errors, change with the version
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{source} is not a folder, and the Hugging Face Hub did not give it: {reason}"
-        ) from None
+def owner(key: str) -> str:
+    """The name of a tensor's module."""
+    return key.rpartition(".")[0]
+
+
+def check_no_nan(key: str, tensor: Tensor) -> None:
+    # In pieces, since the mask of a whole embedding is large.
+    if tensor.is_floating_point() and any(piece.isnan().any() for piece in tensor.reshape(-1).split(2**22)):
+        raise ValueError(f"{key} holds NaN; the checkpoint is damaged")
+
+
+def _check_inside(name: Any, named_by: Path) -> None:
+    # By name, since the Hub's cache is made of links that do lead out of the folder.
+    if not isinstance(name, str) or os.path.isabs(name) or ".." in PurePosixPath(name).parts:
+        raise ValueError(f"{named_by} points outside its folder, at {name!r}")
+
+
+def read_index(path: Path) -> dict[str, str]:
+    listed = read_json(path).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise ValueError(f"{path} has no weight_map of tensors to files")
+    for name in listed.values():
+        _check_inside(name, path)
+    return listed
+
+
+def entry_file(folder: Path, names: Collection[str], variant: str | None = None) -> str:
+    """The file of weights, or the index, that transformers would read. The folder has these names.
+
+    transformers' own search is not used, since it takes no byte-order mark, and no file of another name.
+    """
+    if (named := read_json(folder / "config.json").get("transformers_weights")) is not None:
+        _check_inside(named, folder / "config.json")
+        return str(named)
+    infix = f".{variant}" if variant else ""
+    single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+    if single in names:
+        # An index is stale beside it, unless it counts that file among its shards.
+        return index if index in names and f'"{single}"'.encode() in (folder / index).read_bytes() else single
+    if index in names:
+        return index
+    for suffix in (".safetensors.index.json", ".safetensors"):
+        others = [name for name in names if name.endswith(suffix) and not name.startswith((".", "adapter_"))]
+        if others and not variant:
+            if len(others) > 1 or "-of-" in others[0]:
+                raise ValueError(f"{folder} has {', '.join(sorted(others)[:3])}, and no {index} to list them")
+            return others[0]
+    raise ValueError(f"{folder} has no {single} or {index}; only safetensors weights are read")
+
+
+class Stored(NamedTuple):
+    """A tensor, as its file's header has it."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def holds_values(self) -> bool:
+        """Whether these are floats that need no scale."""
+        return self.dtype in ("F64", "F32", "F16", "BF16")
 
 
 class Source:
     """Every file's header is checked at once, and tensors are read when they are asked for."""
 
-    def __init__(self, source: PathLike) -> None:
-        self.folder = _local_folder(source)
-        self.config = read_json(self.folder / "config.json")
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.files: dict[str, Path] = {}
-        listed = self._index()
-        for name in sorted(set(listed.values())) or [SINGLE]:
-            with self._open(self.folder / name) as file:
-                for key in file.offset_keys():
-                    if listed.get(key, name) == name:
-                        self.files[key] = self.folder / name
-                        self.shapes[key] = tuple(file.get_slice(key).get_shape())
-        if absent := listed.keys() - self.files.keys():
+    def __init__(self, folder: Path, shards: Collection[Path], listed: dict[str, str] | None = None) -> None:
+        self.folder, self.shards = folder, shards
+        self.stored: dict[str, Stored] = {}
+        self._open_files: dict[Path, Any] = {}
+        places = {name: folder / name for name in set((listed or {}).values())}
+        homes = {key: places[name] for key, name in (listed or {}).items()}
+        for path in shards:
+            file = self._open(path)
+            for key in file.offset_keys():
+                if homes.get(key, path) == path:
+                    header = file.get_slice(key)
+                    self.stored[key] = Stored(path, tuple(header.get_shape()), header.get_dtype())
+        if absent := homes.keys() - self.stored.keys():
             key = min(absent)
-            raise ValueError(
-                f"the tensor {key} is missing from {self.folder / listed[key]}, where {INDEX} puts it"
-            )
+            raise ValueError(f"the tensor {key} is missing from {homes[key]}, where the index puts it")
+
+    @staticmethod
+    def in_folder(folder: Path, variant: str | None = None) -> "Source":
+        entry = folder / entry_file(folder, os.listdir(folder), variant)
+        if entry.suffix != ".json":
+            return Source(folder, [entry])
+        listed = read_index(entry)
+        return Source(folder, [folder / name for name in sorted(set(listed.values()))], listed)
 
     def tensor(self, key: str) -> Tensor:
-        with self._open(self.files[key]) as file:
-            result: Tensor = file.get_tensor(key)
+        path = self.stored[key].path
+        try:
+            result: Tensor = self._open(path).get_tensor(key)
+        except (SafetensorError, OSError) as error:
+            raise ValueError(f"{key} cannot be read from {path}: {error}") from None
         return result
 
-    def quantization(self) -> dict[str, Any] | None:
-        """The settings, wherever the tool that wrote them put them."""
-        if any(key.endswith(".weight_codes") for key in self.files):
+    def check_not_a_state_dict(self) -> None:
+        if any(key.endswith(".weight_codes") for key in self.stored):
             raise ValueError(
                 f"{self.folder} holds a state dict of narrowcast's layers, and not their schemes; call "
                 "quantize_model as before and then load_state_dict, or convert the float checkpoint"
             )
-        for holder in (self.config, self.config.get("text_config")):
-            if isinstance(holder, dict) and (settings := holder.get("quantization_config")) is not None:
-                if not isinstance(settings, dict):
-                    raise ValueError(
-                        f"quantization_config in {self.folder / 'config.json'} must be an object"
-                    )
-                return settings
-        for name, method in (("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq")):
-            if (self.folder / name).exists():
-                return {"quant_method": method, **read_json(self.folder / name)}
-        return None
 
-    def _index(self) -> dict[str, str]:
-        path = self.folder / INDEX
+    def _open(self, path: Path) -> Any:
+        """Opening a file parses its whole header, so the latest ones stay open."""
+        file = self._open_files.pop(path, None) or _open_shard(path)
+        self._open_files[path] = file
+        if len(self._open_files) > _OPEN_FILES:
+            del self._open_files[next(iter(self._open_files))]
+        return file
+
+
+def _open_shard(path: Path) -> Any:
+    try:
         if not path.exists():
-            if not (self.folder / SINGLE).exists():
-                raise ValueError(
-                    f"{self.folder} has no {SINGLE} or {INDEX}; only safetensors weights are read"
-                )
-            return {}
-        listed = read_json(path).get("weight_map")
-        if not isinstance(listed, dict) or not listed:
-            raise ValueError(f"{path} has no weight_map of tensors to files")
-        # By name, since the Hub's cache is made of links that do lead out of the folder.
-        for name in listed.values():
-            if not isinstance(name, str) or os.path.isabs(name) or ".." in PurePosixPath(name).parts:
-                raise ValueError(f"{path} points outside its folder, at {name!r}")
-        return listed
-
-    @staticmethod
-    def _open(path: Path) -> Any:
-        if not path.is_file():
             raise ValueError(f"the shard {path} is missing")
-        try:
-            # A mapped file would stay in memory for as long as any tensor from it.
-            return safe_open(path, "pt", backend="pread")
-        except (SafetensorError, OSError) as error:
-            raise ValueError(f"the shard {path} is truncated or damaged ({error}); get it again") from None
+        if not path.is_file():
+            raise ValueError(f"the shard {path} is a directory, or something else that is not a file")
+        # safetensors reports every failure to open a file as its absence.
+        with path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise ValueError(f"the shard {path} is a Git LFS pointer; run git lfs pull")
+        # A mapped file would stay in memory for as long as any tensor from it.
+        return safe_open(path, "pt", backend="pread")
+    except OSError as error:
+        raise ValueError(f"the shard {path} cannot be read: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise ValueError(f"the shard {path} is truncated or damaged ({error}); get it again") from None

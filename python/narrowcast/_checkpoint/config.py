@@ -1,0 +1,104 @@
+"""A checkpoint's config.json: the model that it describes, and how that was quantized."""
+
+import contextlib
+import json
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from narrowcast._checkpoint.source import Source, read_json
+from narrowcast._layout import FLOAT_DTYPES
+
+MAX_LAYERS = 10_000
+_LAYER_COUNT = re.compile(r"((n|num)_(\w+_)?|(en|de)coder_)layers?|(n|num)_blocks|depth")
+# A model may have this many modules for each stored tensor, beyond the first few thousand.
+_MODULES_PER_TENSOR, _FREE_MODULES = 10, 5_000
+_SETTINGS_KEYS = ("quantization_config", "compression_config")
+_SETTINGS_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+
+
+class Description:
+    def __init__(self, source: Source) -> None:
+        self._source, self.path = source, source.folder / "config.json"
+        self.json = read_json(self.path)
+
+    def quantization(self) -> dict[str, Any] | None:
+        """The settings, wherever the tool that wrote them put them."""
+        for holder in (self.json, self.json.get("text_config")):
+            for key in _SETTINGS_KEYS:
+                if isinstance(holder, dict) and (settings := holder.get(key)) is not None:
+                    if not isinstance(settings, dict):
+                        raise ValueError(f"{key} in {self.path} must be an object")
+                    return settings
+        for name, method in _SETTINGS_FILES.items():
+            if (path := self.path.with_name(name)).exists():
+                return {"quant_method": method, **read_json(path)}
+        self._source.check_not_a_state_dict()
+        return None
+
+    def model(self, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """The model's class, its config with no quantization, and the options that were not the config's."""
+        inert, kind = self._inert(self.json), self.json.get("model_type")
+        names = self.json.get("architectures")
+        named: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+        if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
+            named = None
+        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+            if getattr(named, "config_class", None) is None:
+                raise ValueError(
+                    f"{self.path} has model_type {kind!r}, which transformers {transformers.__version__} "
+                    "does not know; upgrade it, since code in a checkpoint is never run"
+                )
+            kind = inert["model_type"] = named.config_class.model_type
+        with self.building(), tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(inert), encoding="utf-8")
+            config, unused = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False, return_unused_kwargs=True, **options
+            )
+            # transformers takes a few configs for those of another model.
+            if named is None or type(config) is not transformers.CONFIG_MAPPING[kind]:
+                named = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if config.dtype not in FLOAT_DTYPES:
+            config.dtype = torch.float32
+        return named, config, {key: value for key, value in unused.items() if key in options}
+
+    def _inert(self, config: dict[str, Any]) -> dict[str, Any]:
+        """An implementation's name may be that of code on the Hub."""
+        for key, value in config.items():
+            if type(value) is int and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key):
+                raise ValueError(f"{self.path} has {key} {value}; the limit is {MAX_LAYERS} layers")
+        dropped = ("auto_map", "configuration_files", "transformers_weights", *_SETTINGS_KEYS)
+        return {
+            key: self._inert(value) if isinstance(value, dict) else value
+            for key, value in config.items()
+            if key not in dropped and "_implementation" not in key
+        }
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Blames config.json for a failure, and stops a model that is far larger than its files."""
+        tensors, thread = len(self._source.stored), threading.get_ident()
+        limit, count = _FREE_MODULES + _MODULES_PER_TENSOR * tensors, 0
+
+        def counted(*_: Any) -> None:
+            nonlocal count
+            count += threading.get_ident() == thread
+            if count > limit and threading.get_ident() == thread:
+                raise ValueError(f"it has more than {limit} modules, the limit for {tensors} stored tensors")
+
+        try:
+            with torch.nn.modules.module.register_module_module_registration_hook(counted):
+                yield
+        except Exception as error:  # a bad setting may fail anywhere in a model's constructor
+            reason = " ".join(str(error).split())
+            raise ValueError(f"transformers cannot build the model of {self.path}: {reason}") from error

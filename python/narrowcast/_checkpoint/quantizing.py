@@ -1,0 +1,111 @@
+"""Quantizes a float checkpoint's layers as `from_pretrained` reads them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from narrowcast._api import quantize
+from narrowcast._checkpoint.native import scheme_from_json, scheme_to_json
+from narrowcast._checkpoint.quantizer import LayerQuantizer
+from narrowcast._checkpoint.source import Source
+from narrowcast._model import finite_amax
+from narrowcast._models.choice import HEAD, as_patterns, choose, warn_if_little
+from narrowcast._models.hosts import is_conv1d
+from narrowcast._models.swap import accept_older_state_dicts
+from narrowcast._module import Linear, aligned, check_schemes, float_weight
+from narrowcast._quantized import Quantized
+from narrowcast._scheme import Scheme, as_scheme
+
+METHOD = "narrowcast"
+
+
+@register_quantization_config(METHOD)
+class NarrowcastConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """As `quantization_config`, it makes `from_pretrained` quantize each layer as it is read.
+
+    Args:
+        weights, activations: as in `quantize_model`.
+        skip: more modules to leave, as in `quantize_model`. The output layers are always left.
+    """
+
+    def __init__(
+        self,
+        weights: str | Scheme,
+        activations: str | Scheme | None = None,
+        *,
+        skip: str | Iterable[str] = (),
+    ) -> None:
+        self.quant_method = METHOD
+        self.weights = as_scheme(weights)
+        self.activations = None if activations is None else as_scheme(activations)
+        self.skip = as_patterns(skip)
+        check_schemes(self.weights, self.activations)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "quant_method": METHOD,
+            "weights": scheme_to_json(self.weights),
+            "activations": self.activations and scheme_to_json(self.activations),
+            "skip": list(self.skip),
+        }
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        fields = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        for key in ("weights", "activations"):
+            if fields.get(key) is not None:
+                fields[key] = scheme_from_json(fields[key])
+        return super().from_dict(fields, return_unused_kwargs, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NarrowcastConfig) and vars(self) == vars(other)
+
+
+NarrowcastConfig.__module__ = "narrowcast.transformers"
+
+
+@register_quantizer(METHOD)
+class FloatQuantizer(LayerQuantizer):
+    def plan(self, model: Any, dtype: torch.dtype, files: list[str]) -> dict[str, float]:
+        config = self.quantization_config
+        shards = [Path(file) for file in files if file.endswith(".safetensors")]
+        self._source = Source(shards[0].parent if shards else Path(), shards)
+        self._source.check_not_a_state_dict()
+        choice = choose(model, (*config.skip, HEAD))
+        if not choice.quantized:
+            raise ValueError(f"{type(model).__name__} has no layer to quantize that is not skipped")
+        warn_if_little(model, choice.quantized.values(), choice.exempt.values())
+        accept_older_state_dicts(model, choice, config.weights, config.activations)
+        model.is_quantized, model.quantization_method = True, METHOD
+        # transformers would take codes for values, and a layer of packed codes for a new one.
+        for key, stored in self._source.stored.items():
+            if key.endswith((".qweight", ".weight_packed")) or (
+                key.endswith(".weight") and not stored.holds_values
+            ):
+                raise ValueError(f"{stored.path} is already quantized, as {key} shows; open it with nc.load")
+
+        def size(shape: torch.Size) -> float:
+            parts = Quantized.empty(shape, config.weights, device="meta")._parts()
+            return sum(part.nbytes for part in parts if part is not None) / max(shape.numel(), 1)
+
+        return {name: size(float_weight(layer).shape) for name, layer in choice.quantized.items()}
+
+    def make(self, name: str, layer: Any, weight: Tensor, key: str | None) -> Linear:
+        if weight.shape != layer.weight.shape:
+            raise ValueError(
+                f"{name}.weight has shape {list(weight.shape)} in the checkpoint, "
+                f"and config.json needs {list(layer.weight.shape)}"
+            )
+        # transformers maps its files, and each page that is read would count as memory until the end.
+        if key in self._source.stored and weight.is_cpu and not weight.untyped_storage().resizable():
+            weight = self._source.tensor(key)
+        weight = aligned(weight.detach())
+        weight = weight.mT if is_conv1d(layer) else weight
+        finite_amax(f"{name}.weight", weight)
+        config = self.quantization_config
+        return Linear(quantize(weight, config.weights), None, config.activations)

@@ -1,0 +1,157 @@
+"""Makes `save_pretrained` write a checkpoint that can be loaded again."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
+
+from narrowcast._checkpoint import native, writers
+from narrowcast._checkpoint.caveats import transformers_caveats
+from narrowcast._checkpoint.quantizer import InferenceQuantizer
+from narrowcast._checkpoint.scaled_activation import ScaledActivation
+from narrowcast._checkpoint.source import owner
+from narrowcast._module import Linear
+
+
+def _drop_conversions(model: Any, layers: dict[str, Linear]) -> None:
+    """transformers would join or split quantized tensors as it does floats, to restore a file's layout."""
+    rules = getattr(model, "_weight_conversions", None)
+    if rules is None:
+        rules = get_model_conversion_mapping(model, add_legacy=False)
+        rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+    keys = [f"{name}.{leaf}" for name in layers for leaf in ("weight", "bias")]
+
+    def touches(reverse: Any) -> bool:
+        return any(reverse.rename_source_key(key)[1] is not None for key in keys)
+
+    model._weight_conversions = [
+        rule
+        for rule in rules
+        if not (isinstance(rule, WeightConverter) and touches(rule.reverse_transform()))
+    ]
+
+
+def _with_stored_names(model: Any, names: list[str]) -> list[str]:
+    """Tools know a layer by its name in the files or by that in the model, so this gives both."""
+    renaming = copy.copy(model)
+    renaming._weight_conversions = [
+        rule for rule in model._weight_conversions if not isinstance(rule, WeightConverter)
+    ]
+    stored = revert_weight_conversion(renaming, {f"{name}.weight": torch.empty(0) for name in names})
+    return sorted({*names, *map(owner, stored)})
+
+
+def _own_config(model: Any) -> Any:
+    """Models that were built from one config share it, and only this one is quantized."""
+    shared = model.config
+    if not hasattr(shared, "quantization_config"):
+        own = copy.copy(shared)
+        for module in model.modules():
+            if vars(module).get("config") is shared:
+                module.config = own
+    return model.config
+
+
+def _untie(model: Any, layers: dict[str, Linear]) -> Iterator[str]:
+    ties = model.all_tied_weights_keys
+    broken = [target for target, source in ties.items() if owner(target) in layers or owner(source) in layers]
+    if broken and len(broken) < len(ties):
+        yield f"transformers cannot load {owner(broken[0])}, which is quantized and was tied; nc.load does"
+    elif getattr(model.config, "tie_word_embeddings", False) and (
+        broken or (not ties and isinstance(model.get_output_embeddings(), Linear))
+    ):
+        model.config.tie_word_embeddings = False
+
+
+class Saver(InferenceQuantizer):
+    def __init__(self, model: Any) -> None:
+        super().__init__(getattr(model.config, "quantization_config", None))
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # transformers saves only the adapters
+        modules = dict(model.named_modules(remove_duplicate=False))
+        layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
+        _drop_conversions(model, layers)
+        config = _own_config(model)
+        caveats = list(_untie(model, layers))
+        state = _float_state(model, layers)
+        try:
+            if scaled := [name for name, each in modules.items() if isinstance(each, ScaledActivation)]:
+                raise writers.UnwritableError(f"the scales of the activation {scaled[0]}")
+            forms = {name: writers.form_of(name, layer) for name, layer in layers.items()}
+        except writers.UnwritableError as error:
+            caveats = [
+                f"no standard format holds {error}, so the model is saved in narrowcast's own; "
+                "open it with nc.load, or import narrowcast.transformers before from_pretrained"
+            ]
+            config.quantization_config = native.settings_of(layers)
+            parts = {name: native.tensors_of(layer) for name, layer in layers.items()}
+        else:
+            format = writers.format_for(forms.values())
+            named: dict[writers.Form, list[str]] = {}
+            for name, form in forms.items():
+                named.setdefault(form, []).append(name)
+            left = {owner(key) for key, tensor in state.items() if tensor.dim() >= 2} - {""}
+            config.quantization_config = writers.settings(
+                format,
+                {form: _with_stored_names(model, names) for form, names in named.items()},
+                [name for name in _with_stored_names(model, list(left)) if name not in layers],
+            )
+            parts = {
+                name: writers.layer_tensors(layer, forms[name], format) for name, layer in layers.items()
+            }
+            shapes = {name: (layer.out_features, layer.in_features) for name, layer in layers.items()}
+            conv1d = [name for name, layer in layers.items() if layer._was_conv1d]
+            for name in conv1d:
+                parts[name].setdefault("weight", native.guard())
+            caveats += transformers_caveats(model, shapes, bool(conv1d), format, forms.values())
+        for caveat in caveats:
+            warnings.warn(caveat, stacklevel=3)
+        # A layer that has several names is stored under each, and transformers refuses shared memory.
+        seen: set[int] = set()
+        for name, layer in layers.items():
+            state |= {
+                f"{name}.{leaf}": part.clone() if id(layer) in seen else part
+                for leaf, part in parts[name].items()
+            }
+            seen.add(id(layer))
+        return state, {}
+
+
+def _float_state(model: Any, layers: dict[str, Linear]) -> dict[str, Tensor]:
+    """Without the quantized weights, since a plain copy of all the prepacked ones may not fit on the GPU."""
+
+    def bias_only(layer: Linear) -> Any:
+        return lambda destination, prefix, _: destination.update(
+            {} if layer.bias is None else {f"{prefix}bias": layer.bias.detach().to("cpu", copy=True)}
+        )
+
+    try:
+        for layer in layers.values():
+            vars(layer)["_save_to_state_dict"] = bias_only(layer)
+        return dict(model.state_dict())
+    finally:
+        for layer in layers.values():
+            vars(layer).pop("_save_to_state_dict", None)
+
+
+class _SaverOfQuantizedModels:
+    """The `hf_quantizer` of every model that holds a quantized layer and has no other.
+
+    It is on the class since a layer cannot know its model: `quantize_model` may be given only a part of one.
+    """
+
+    def __get__(self, model: Any, _: Any = None) -> Saver:
+        if model is None or not any(isinstance(module, Linear) for module in model.modules()):
+            raise AttributeError("hf_quantizer")
+        return Saver(model)
+
+
+PreTrainedModel.hf_quantizer = _SaverOfQuantizedModels()

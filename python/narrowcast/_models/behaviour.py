@@ -1,0 +1,100 @@
+"""What a module's own code does with a linear layer's weight."""
+
+import ast
+import copy
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PRODUCT_OPERATORS = {
+    *("linear", "matmul", "mm", "addmm", "bmm", "add", "add_"),
+    *("t", "numpy_T", "mT", "transpose", "permute", "view", "_unsafe_view", "reshape", "expand", "detach"),
+}
+# A quantized weight answers these as a tensor does.
+_DESCRIPTIONS = {"dtype", "device", "shape"}
+_SETS_UP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune|set|get)(_|$)|weight_norm")
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators.add(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+def only_multiplies(layer: nn.Linear) -> bool:
+    """Whether a subclass's forward is x @ weight.T + bias. It is tried on a small copy of the layer."""
+    if type(layer).forward is nn.Linear.forward:
+        return True
+    extras = layer._parameters.keys() - {"weight", "bias"} or layer._buffers or layer._modules
+    if extras or len(inspect.signature(layer.forward).parameters) != 1:
+        return False
+    # Small integers keep every sum exact.
+    values = (torch.arange(43, device="cpu") % 7 - 3).bfloat16()
+    x, weight, bias = values[:24].view(2, 3, 4), values[24:40].view(4, 4), values[39:]
+    trial: Any = copy.copy(layer)
+    trial._parameters = {"weight": weight, "bias": None if layer.bias is None else bias}
+    trial.in_features = trial.out_features = 4
+    try:
+        with _Recorder() as recorder:
+            y = type(layer).forward(trial, x)
+        expected = nn.functional.linear(x, weight, trial.bias)
+        return recorder.operators <= _PRODUCT_OPERATORS and torch.equal(y, expected)
+    except Exception:  # a forward that does something else may fail in any way
+        return False
+
+
+def _at_inference(node: ast.AST) -> Iterator[ast.AST]:
+    """Every node but those under `if self.training`."""
+    yield node
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If):
+        all_of = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+        conditions = ast.iter_child_nodes(node.test) if all_of else [node.test]
+        if any(isinstance(each, ast.Attribute) and each.attr == "training" for each in conditions):
+            children = list(node.orelse)
+    for child in children:
+        yield from _at_inference(child)
+
+
+def _paths_read(code: CodeType) -> Iterator[str]:
+    try:
+        nodes = list(_at_inference(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    except (OSError, SyntaxError):  # such code gets a `Weight`, which dequantizes itself
+        return
+    harmless = {node.value for node in nodes if getattr(node, "attr", None) in _DESCRIPTIONS}  # type: ignore[attr-defined]
+    harmless |= {
+        node.args[0]
+        for node in nodes
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
+    }
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and node.attr == "weight" and node not in harmless:
+            start, _, path = ast.unparse(node.value).partition(".")
+            if re.fullmatch(r"[\w.]+", path):
+                yield re.escape(path) if start == "self" else rf"(.*\.)?{re.escape(path)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def weights_read_by(kind: type) -> re.Pattern[str] | None:
+    """Matches the relative names of the layers whose `weight` this class's methods use as a tensor."""
+    paths: set[str] = set()
+    methods = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
+    for name, method in methods.items():
+        if inspect.isfunction(method) and not _SETS_UP.search(name):
+            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            # Code that asks has_torch_function takes another path for a weight that is no tensor.
+            if "weight" in code.co_names and "has_torch_function" not in code.co_names:
+                paths.update(_paths_read(code))
+    return re.compile("|".join(sorted(paths))) if paths else None
