@@ -40,7 +40,6 @@ class Linear(nn.Module):
     input_scale: Tensor | None
     input_order: Tensor | None
     bias: nn.Parameter | None
-    _was_conv1d = False
 
     def __init__(
         self,
@@ -78,9 +77,7 @@ class Linear(nn.Module):
         layer: nn.Module, weights: str | Scheme, activations: str | Scheme | None = None
     ) -> "Linear":
         """The quantized form of an `nn.Linear` or of transformers' `Conv1D`."""
-        result = Linear(quantize(float_weight(layer), weights), getattr(layer, "bias", None), activations)
-        result._was_conv1d = is_conv1d(layer)
-        return result
+        return Linear(quantize(float_weight(layer), weights), getattr(layer, "bias", None), activations)
 
     @property
     def weight(self) -> Quantized:

@@ -1,21 +1,51 @@
 """What transformers cannot read of the standard checkpoints that we write."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowcast._checkpoint import FileFormat
 from narrowcast._checkpoint.writers import Form
+from narrowcast._models.choice import linear_layers
+from narrowcast._models.hosts import is_conv1d
+from narrowcast._module import float_weight
 
 
-def transformers_caveats(
-    model: Any, shapes: Mapping[str, tuple[int, ...]], conv1d: bool, format: FileFormat, forms: Iterable[Form]
-) -> Iterator[str]:
-    """`shapes` has those of the quantized layers, by their names in the model."""
-    if conv1d:
+def _initialises_without(model: Any, packed: set[nn.Module]) -> bool:
+    """compressed-tensors removes a packed layer's `weight`, which some models' initialisation reads."""
+    weights = {layer: layer._parameters.pop("weight") for layer in packed if "weight" in layer._parameters}
+    try:
+        for module in model.modules():
+            module._is_hf_initialized = False
+        with torch.device("meta"):
+            model.initialize_weights()
+    except Exception as error:  # any other failure comes from the meta device
+        return not (isinstance(error, AttributeError) and "'weight'" in str(error))
+    finally:
+        for layer, weight in weights.items():
+            layer._parameters["weight"] = weight
+    return True
+
+
+def transformers_caveats(model: Any, forms: Mapping[str, Form], format: FileFormat) -> Iterator[str]:
+    """`model` is the float one, on the meta device. `forms` has the quantized layers, by their names in it."""
+    layers = {name: layer for name, layer in linear_layers(model).items() if name in forms}
+    packed = {layer for name, layer in layers.items() if forms[name].layout.endswith("pack-quantized")}
+    if any(map(is_conv1d, layers.values())):
         yield "this model has Conv1D layers, which transformers cannot load once quantized; nc.load does"
-    if any(".experts." in name for name in shapes) or hasattr(model.config, "vision_config"):
+    elif packed and not _initialises_without(model, packed):
+        yield f"transformers cannot load a {type(model).__name__} with packed weights; nc.load does, or choose FP8"
+    replaced = any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules())
+    if replaced or any(".experts." in name for name in forms) or hasattr(model.config, "vision_config"):
         yield "transformers may refuse or misread quantized experts and vision towers; nc.load does not"
-    partial = [name for name, shape in shapes.items() if any(size > 128 and size % 128 for size in shape)]
+    partial = [
+        name
+        for name, layer in layers.items()
+        if any(size > 128 and size % 128 for size in float_weight(layer).shape)
+    ]
     if partial and format == "fp8":
         yield (
             f"{len(partial)} weights end in a partial block, such as {partial[0]}; transformers may "

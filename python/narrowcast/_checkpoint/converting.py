@@ -60,13 +60,14 @@ class _Converter:
         stored_names = {name: owner(key) for name, key in keys.items() if key is not None}
         choice = choose(self._model, (*as_patterns(skip), HEAD), stored_names)
         # Where transformers splits or joins a layer's weight, the result has it as the model does.
-        reshapings = [
+        made = {
             each
             for each in placement.reshapings.values()
             if any(owner(name) in choice.quantized for name in each.targets)
-        ]
-        self._reshaping_of = {key: each for each in reshapings for key in each.patterns}
-        self._maker_of = {name: each for each in reshapings for name in each.targets}
+        }
+        self._reshaping_of = {key: each for each in made for key in each.patterns}
+        self._reshaped_floats = [name for name, each in placement.reshapings.items() if each not in made]
+        self._maker_of = {name: each for each in made for name in each.targets}
         # The layer's name in the model, by its weight's name in the result.
         self._chosen = {
             keys[name] or f"{name}.weight": name
@@ -88,10 +89,10 @@ class _Converter:
 
     def caveats(self) -> Iterator[str]:
         """What users would otherwise learn only from a wrong or large result."""
-        shapes = {name: tuple(float_weight(layer).shape) for name, layer in self._modules.items()}
-        conv1d = any(map(is_conv1d, self._modules.values()))
         form = writers.Form(self._writer.weights, self._writer.activations)
-        yield from transformers_caveats(self._model, shapes, conv1d, self._writer.format, [form])
+        yield from transformers_caveats(self._model, dict.fromkeys(self._modules, form), self._writer.format)
+        if self._reshaped_floats and form.layout.endswith("pack-quantized"):
+            yield f"transformers may refuse or misread {self._reshaped_floats[0]} beside packed weights; nc.load does not"
         for key, stored in self._source.stored.items():
             if len(stored.shape) == 3 and re.search("experts|moe", key):
                 yield f"experts that are stored as one tensor are left as they are, such as {key}"

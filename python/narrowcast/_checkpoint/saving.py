@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -16,24 +16,26 @@ from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.quantizer import InferenceQuantizer
 from narrowcast._checkpoint.scaled_activation import ScaledActivation
 from narrowcast._checkpoint.source import owner
+from narrowcast._models.choice import linear_layers
+from narrowcast._models.hosts import is_conv1d
 from narrowcast._module import Linear
 
 
-def _drop_conversions(model: Any, layers: dict[str, Linear]) -> None:
-    """transformers would join or split quantized tensors as it does floats, to restore a file's layout."""
+def _drop_conversions(model: Any, names: Collection[str]) -> None:
+    """transformers joins and splits tensors to restore a file's layout, and cannot undo that beside codes.
+
+    Only the conversions that loading would apply to the model's own names stay.
+    """
     rules = getattr(model, "_weight_conversions", None)
     if rules is None:
         rules = get_model_conversion_mapping(model, add_legacy=False)
         rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
-    keys = [f"{name}.{leaf}" for name in layers for leaf in ("weight", "bias")]
 
-    def touches(reverse: Any) -> bool:
-        return any(reverse.rename_source_key(key)[1] is not None for key in keys)
+    def applies(rule: Any) -> bool:
+        return any(pattern and new in names for new, pattern in map(rule.rename_source_key, names))
 
     model._weight_conversions = [
-        rule
-        for rule in rules
-        if not (isinstance(rule, WeightConverter) and touches(rule.reverse_transform()))
+        rule for rule in rules if not isinstance(rule, WeightConverter) or applies(rule)
     ]
 
 
@@ -69,6 +71,16 @@ def _untie(model: Any, layers: dict[str, Linear]) -> Iterator[str]:
         model.config.tie_word_embeddings = False
 
 
+def _empty_twin(model: Any) -> Any:
+    """The model that transformers will build for the checkpoint, with its float layers."""
+    config = copy.deepcopy(model.config)
+    try:
+        with torch.device("meta"):
+            return type(model)(config)
+    except Exception:  # a subclass may need more arguments, and then transformers cannot load it alone
+        return PreTrainedModel(config)
+
+
 class Saver(InferenceQuantizer):
     def __init__(self, model: Any) -> None:
         super().__init__(getattr(model.config, "quantization_config", None))
@@ -78,10 +90,10 @@ class Saver(InferenceQuantizer):
             return None, {}  # transformers saves only the adapters
         modules = dict(model.named_modules(remove_duplicate=False))
         layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
-        _drop_conversions(model, layers)
         config = _own_config(model)
         caveats = list(_untie(model, layers))
         state = _float_state(model, layers)
+        _drop_conversions(model, state)
         try:
             if scaled := [name for name, each in modules.items() if isinstance(each, ScaledActivation)]:
                 raise writers.UnwritableError(f"the scales of the activation {scaled[0]}")
@@ -107,11 +119,11 @@ class Saver(InferenceQuantizer):
             parts = {
                 name: writers.layer_tensors(layer, forms[name], format) for name, layer in layers.items()
             }
-            shapes = {name: (layer.out_features, layer.in_features) for name, layer in layers.items()}
-            conv1d = [name for name, layer in layers.items() if layer._was_conv1d]
-            for name in conv1d:
-                parts[name].setdefault("weight", native.guard())
-            caveats += transformers_caveats(model, shapes, bool(conv1d), format, forms.values())
+            twin = _empty_twin(model)
+            for name, layer in linear_layers(twin).items():
+                if name in parts and is_conv1d(layer):
+                    parts[name].setdefault("weight", native.guard())
+            caveats += transformers_caveats(twin, forms, format)
         for caveat in caveats:
             warnings.warn(caveat, stacklevel=3)
         # A layer that has several names is stored under each, and transformers refuses shared memory.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from narrowcast._models.choice import Choice, has_usual_forward
-from narrowcast._models.hosts import adapter_names, is_conv1d
+from narrowcast._models.hosts import adapter_names
 from narrowcast._module import Linear
 from narrowcast._scheme import Scheme
 
@@ -38,7 +38,6 @@ def swap(parent: nn.Module, child: str, layer: Linear) -> None:
     if adapter_names(parent):
         # peft would add to the codes.
         vars(parent).update(merge=_refuse_merge, unmerge=_refuse_merge)
-    layer._was_conv1d = is_conv1d(old)
     parent.add_module(child, layer.train(old.training))
 
 
