@@ -21,10 +21,11 @@ KINDS = sorted(NAMES)
 TOKENS = torch.arange(3, 27).view(2, 12)
 _MAX_VALUES = 40 * 10**6
 _SIZES = {
-    64: "hidden_size d_model n_embd n_embed dim emb_dim embed_dim embedding_dim word_embed_proj_dim lru_width "
-    "attention_hidden_size embedding_size input_embedding_size output_embedding_size hidden_size_global "
-    "mamba_d_ssm moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
-    "expert_ffn_hidden_size moe_shared_expert_intermediate_size vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd n_embed dim emb_dim embed_dim embedding_dim word_embed_proj_dim "
+    "lru_width attention_hidden_size embedding_size input_embedding_size output_embedding_size "
+    "hidden_size_global mamba_d_ssm moe_intermediate_size shared_expert_intermediate_size "
+    "shared_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size "
+    "vocab_size vocab_size_per_layer_input",
     128: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff dff dim_ff d_inner n_inner "
     "ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
     32: "head_dim d_head dim_head kv_channels q_lora_rank kv_lora_rank v_head_dim global_head_dim "
@@ -43,13 +44,14 @@ _SIZES = {
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What the sizes above get wrong for a few models.
 _CHANGES = {
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
     "codegen": {"n_head": 4},
     "cpmant": {"init_std": 0.02},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 32}),
-    **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), {"unpadded_vocab_size": 64}),
+    **{kind: {"head_dim": 32} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{kind: {"unpadded_vocab_size": 64} for kind in ("inkling2_text", "inkling2_loop_text")},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 16},
     "mamba2": {"num_heads": 4},
@@ -57,7 +59,10 @@ _CHANGES = {
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
-    **dict.fromkeys(("zamba", "zamba2"), {"layers_block_type": ["mamba", "hybrid"] * 2}),
+    **{
+        kind: {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128}
+        for kind in ("zamba", "zamba2")
+    },
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -98,11 +103,16 @@ def _logits(model):
     return model(input_ids=TOKENS, use_cache=False).logits.nan_to_num(0, 0, 0).clamp(-1e4, 1e4)
 
 
+def _loader(model):
+    known = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if known else type(model)
+
+
 def float_model(kind, folder):
     """As transformers reloads it. It raises where transformers alone cannot build, save, load or run it."""
     model = tiny_model(kind)
     model.save_pretrained(folder / "float")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder / "float")
+    loaded = _loader(model).from_pretrained(folder / "float")
     assert relative_error(_logits(loaded), _logits(model)) < 1e-4
     return loaded
 
@@ -121,7 +131,7 @@ def errors(model, folder):
     """Of each way's logits, with the most that it may be."""
     from narrowcast.transformers import NarrowcastConfig
 
-    kind, exact = transformers.AutoModelForCausalLM, _logits(model)
+    kind, exact = _loader(model), _logits(model)
     bound = 0.02 + 1.5 * relative_error(_logits(_rounded(model)), exact)
     expected = _logits(nc.quantize_model(model, "int8_token"))
     yield "quantize_model", relative_error(expected, exact), bound

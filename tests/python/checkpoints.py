@@ -24,14 +24,29 @@ _SIZES = {
 }
 
 
-def small_model(kind="llama", dtype=torch.bfloat16, **changes):
+def small_model(kind="llama", dtype=torch.bfloat16, task="CausalLM", **changes):
     config = transformers.AutoConfig.for_model(kind, **(_SIZES | changes))
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=dtype).eval()
+
+
+def small_t5(dtype=torch.float32):
+    config = transformers.T5Config(vocab_size=32, d_model=64, d_ff=128, d_kv=32, num_heads=2, num_layers=1)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=dtype).eval()
+
+
+def quantized_on_load(folder, *schemes, task="CausalLM", skip=(), **options):
+    from narrowcast.transformers import NarrowcastConfig
+
+    config = NarrowcastConfig(*schemes, skip=skip)
+    auto = getattr(transformers, f"AutoModelFor{task}")
+    return auto.from_pretrained(folder, quantization_config=config, **options)
 
 
 @torch.no_grad()
 def logits(model):
-    return model(TOKENS.to(model.device)).logits.float().cpu()
+    tokens = TOKENS.to(model.device)
+    inputs = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    return model(tokens, **inputs).logits.float().cpu()
 
 
 def relative_error(actual, expected):
@@ -43,11 +58,19 @@ def quantized_layers(model):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def misalign(folder):
+    """Leaves the header unpadded, as older writers did, so that every tensor starts at an odd address."""
+    path = folder / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
 
 
 def edit_tensors(folder, changes):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.util
 import inspect
 import pkgutil
 from pathlib import Path
@@ -48,6 +49,13 @@ def python_interface():
                 yield from members(f"compat.{found.name}.{name}", value)
 
 
+def transformers_interface():
+    if importlib.util.find_spec("transformers"):
+        module = importlib.import_module("narrowcast.transformers")
+        for name in module.__all__:
+            yield from members(f"transformers.{name}", getattr(module, name))
+
+
 def command_line(parser):
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -64,8 +72,10 @@ def command_line(parser):
 
 
 def test_the_public_interface_is_the_pinned_one():
-    actual = {*python_interface(), *command_line(make_parser())}
+    actual = {*python_interface(), *transformers_interface(), *command_line(make_parser())}
     pinned = set((FIXTURES / "interface.txt").read_text(encoding="utf-8").splitlines())
+    if not importlib.util.find_spec("transformers"):
+        pinned = {line for line in pinned if not line.startswith("transformers.")}
     assert sorted(pinned - actual) == [], "these were released, and must keep working"
     assert sorted(actual - pinned) == [], "add these to interface.txt"
 

@@ -24,6 +24,7 @@ from checkpoints import (
     small_model,
 )
 from narrowcast._checkpoint import destination
+from narrowcast._checkpoint import source as sources
 from narrowcast._cli import main
 
 INDEX = "model.safetensors.index.json"
@@ -150,6 +151,86 @@ def test_companions_are_copied_and_code_is_not(source):
     assert (set(written), written["tokenizer.json"]) == (expected, "ü {}".encode())
 
 
+def write_files(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def test_what_the_model_needs_is_kept_and_the_rest_is_listed(source):
+    kept = [
+        "1_Pooling/config.json",
+        "2_Dense/pytorch_model.bin",
+        "additional_chat_templates/a.jinja",
+        "a.spm",
+    ]
+    write_files(source, [*kept, "modeling.py", "optimizer.pt", "onnx/model.onnx", ".git/HEAD"])
+    small_model().save_pretrained(source / "earlier")
+    (source / "1_Pooling" / "up").symlink_to(source)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="are left out: .git/, 1_Pooling/up/, earlier/, modeling.py"):
+            result = nc.convert(source, source / "out", "fp8_token", overwrite=True, progress=False)
+    assert result.left_out[-2:] == ("onnx/", "optimizer.pt")
+    assert {*contents(source / "out")} == {
+        *kept,
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    }
+
+
+@pytest.mark.parametrize(
+    "name", ["optimizer.pt", "notes.txt", "README.md", "adapter.safetensors", ".env", "a/b"]
+)
+def test_overwriting_deletes_nothing_of_the_users(source, capsys, name):
+    (source / "README.md").write_text("the source's")
+    assert command(source) == 0
+    write_files(source.parent / "out", [name])
+    before = contents(source.parent / "out")
+    assert_refused(source, capsys, f"(it holds {name.partition('/')[0]})", "--overwrite")
+    assert contents(source.parent / "out") == before
+
+
+def test_a_stale_index_is_ignored_as_transformers_does(source):
+    assert command(source, to="expected") == 0
+    small_model().save_pretrained(source.parent / "old", max_shard_size="200KB")
+    for path in source.parent.glob("old/model*"):
+        path.rename(source / path.name)
+    assert command(source) == 0
+    assert contents(source.parent / "out") == contents(source.parent / "expected")
+
+
+def test_a_config_is_read_as_transformers_reads_it(tmp_path):
+    model = small_model("mamba2", num_heads=4, n_groups=1, chunk_size=16)
+    model.save_pretrained(tmp_path / "float")
+    assert "__float__" in (tmp_path / "float" / "config.json").read_text()
+    edit_json(tmp_path / "float" / "config.json", model_type="a_makers_own_name")
+    assert command(tmp_path / "float") == 0
+    assert torch.equal(logits(nc.load(tmp_path / "out")), logits(nc.quantize_model(model, "fp8_token")))
+
+
+def test_an_unreadable_shard_is_not_called_damaged(source, capsys, monkeypatch):
+    def denied(path, *arguments, opened=Path.open, **options):
+        if path.suffix == ".safetensors":
+            raise PermissionError(13, "Permission denied")
+        return opened(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", denied)  # root may read any file
+        assert command(source) == 1
+    assert "model.safetensors cannot be read: Permission denied" in capsys.readouterr().err
+
+
+def test_each_header_is_parsed_once(source, monkeypatch):
+    opened, safe_open = [], sources.safe_open
+    monkeypatch.setattr(
+        sources, "safe_open", lambda path, *a, **k: opened.append(path) or safe_open(path, *a, **k)
+    )
+    assert command(source, "--shard-size=100KB") == 0
+    nc.load(source.parent / "out")
+    assert sorted(opened) == sorted(source.parent.glob("*/*.safetensors"))
+
+
 def test_nothing_is_overwritten_unasked(source, capsys):
     out = source.parent / "out"
     assert command(source, "--shard-size=100KB") == 0
@@ -260,6 +341,12 @@ def with_index(**changes):
         ),
         (lambda source: (source / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda source: edit_json(source / "config.json", hidden_size="wide"), "cannot build the model"),
+        (lambda source: edit_json(source / "config.json", num_hidden_layers=10**6), "limit is 10000 layers"),
+        (lambda source: edit_json(source / "config.json", num_hidden_layers=9999), "the limit for 21 stored"),
+        (
+            lambda source: (source / "model.safetensors").write_text("version https://git-lfs.github.com"),
+            "is a Git LFS pointer",
+        ),
     ],
 )
 def test_a_damaged_source(source, capsys, damage, message):

@@ -44,6 +44,42 @@ def test_float32_input_gives_float32(device):
     torch.testing.assert_close(layer(x.float()).bfloat16(), layer(x))
 
 
+@pytest.mark.parametrize(("weights", "activations"), SOME)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_gives_its_type(device, weights, activations, dtype):
+    dense, x = nn.Linear(384, 200).to(device), randn(3, 384, device=device).float()
+    layer = nc.Linear.from_float(dense, weights, activations)
+    with torch.autocast(device.type, dtype):
+        y = layer(x)
+        assert y.dtype == dense(x).dtype
+    assert_same_bytes(y, layer(x.to(dtype)))
+
+
+def test_the_weight_computes_as_its_values_and_cannot_be_changed(device):
+    order, x = torch.randperm(128, device=device), randn(3, 128, device=device)
+    layer = nc.Linear(nc.quantize(randn(16, 128, device=device), "int8_token"), input_order=order)
+    weight, y = layer.weight, layer(x)
+    for product in (
+        nn.functional.linear(x, weight),
+        x @ weight.T,
+        (weight @ x.T).T,
+        x @ torch.cat([weight]).t(),
+    ):
+        torch.testing.assert_close(product, y, atol=0.3, rtol=0.02)
+    assert (weight[:2].shape, weight.to(torch.float32).dtype) == ((2, 128), torch.float32)
+    for change in (
+        lambda: weight.mul_(2),
+        lambda: nn.init.zeros_(weight),
+        lambda: setattr(weight, "data", x),
+    ):
+        with pytest.raises((AttributeError, RuntimeError), match="cannot be changed"):
+            change()
+    torch.save(weight, file := io.BytesIO())
+    for copied in (pickle.loads(pickle.dumps(weight)), torch.load(io.BytesIO(file.getvalue()))):
+        assert type(copied) is nc.Quantized
+        assert_same_quantized(copied, weight)
+
+
 def test_static_scale_and_order(device):
     w, x = nc.quantize(randn(16, 128, device=device), "fp8_tensor"), randn(3, 128, device=device)
     order = torch.randperm(128, device=device)
@@ -200,7 +236,7 @@ def mixed_model():
         ({"skip": ["experts.*", "g?te", "head"]}, {"a", "lm_head"}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:skip holds .head.")
+@pytest.mark.filterwarnings("ignore:skip holds .head.", "ignore:only", "ignore:lm_head is")
 def test_which_layers_are_replaced(options, expected):
     model = mixed_model()
     assert nc.quantize_model(model, "int8_token", **options) is model

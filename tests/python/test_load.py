@@ -70,6 +70,122 @@ def test_gptq_versions_store_the_zero_point_differently(tmp_path, kind, zeros):
     assert layer.weight.zero_point is None
 
 
+def packed_zeros(values):
+    """[3, 64] zero points as words."""
+    return (values.long().view(3, 8, 8) << torch.arange(0, 32, 4)).sum(-1)
+
+
+def test_a_version_1_zero_point_of_zero_borrows(tmp_path):
+    zeros, weights = torch.randint(0, 3, (3, 64)), []
+    for kind, less in (("gptq_v2", 0), ("gptq", 0x11111111)):
+        write_packed(tmp_path, "gptq")
+        edit_json(tmp_path / "config.json", quantization_config=PACKED[kind])
+        edit_tensors(tmp_path, {f"{DOWN}.qzeros": (packed_zeros(zeros) - less).int()})
+        weights.append(nc.load(tmp_path).get_submodule(DOWN).weight)
+    assert all(torch.equal(weight.zero_point, zeros.T.int() - 8) for weight in weights)
+
+
+@pytest.mark.parametrize(("kind", "stored"), [("gptq", 7), ("gptq", 8), ("gptq_v2", 7), ("gptq", None)])
+def test_symmetric_gptq_has_no_zero_point_whatever_its_label(tmp_path, kind, stored):
+    write_packed(tmp_path, kind)
+    edit_json(tmp_path / "config.json", quantization_config=PACKED[kind] | {"sym": True})
+    edit_tensors(tmp_path, {f"{DOWN}.qzeros": stored and packed_zeros(torch.full((3, 64), stored)).int()})
+    assert nc.load(tmp_path).get_submodule(DOWN).weight.zero_point is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("starcoder2", "model.layers.0.mlp.act"), ("bloom", "transformer.h.0.mlp.gelu_impl")]
+)
+def test_awq_scales_an_activation(device, tmp_path, kind, name):
+    model = small_model(kind, num_hidden_layers=1, initializer_range=0.05)
+    expected, mlp = logits(model), model.get_submodule(name.rpartition(".")[0])
+    down = [module for module in mlp.children() if isinstance(module, torch.nn.Linear)][-1]
+    scales = (2.0 ** torch.randint(-2, 3, (down.in_features,))).bfloat16()
+    down.weight.data *= scales
+    nc.quantize_model(model, nc.scheme("int8_group128", block=(1, 16))).save_pretrained(tmp_path)
+    assert relative_error(logits(model), expected) > 0.1
+    edit_tensors(tmp_path, {f"{name}.scales": scales})
+    loaded = nc.load(tmp_path, device=device)
+    assert relative_error(logits(loaded), expected) < 0.03
+    with pytest.warns(UserWarning, match="no standard format holds the scales of the activation"):
+        loaded.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(nc.load(tmp_path / "saved", device=device)), logits(loaded))
+
+
+def test_every_unused_tensor_is_named(tmp_path):
+    write_packed(tmp_path, "awq")
+    unused = ["model.layers.0.mlp.smooth", "model.layers.0.self_attn.q_proj.bias", "model.norm.shift"]
+    edit_tensors(tmp_path, {key: torch.ones(64) for key in [*unused, "model.rotary_emb.inv_freq"]})
+    with pytest.warns(UserWarning, match=f"no place for 3 tensors.*: {', '.join(unused)}$"):
+        nc.load(tmp_path)
+
+
+def write_fp8(folder, **changes):
+    small_model().save_pretrained(folder)
+    parts = {
+        "weight": randn(128, 256).to(torch.float8_e4m3fn),
+        "weight_scale": torch.tensor(0.5),
+        "input_scale": torch.tensor(0.25),
+    } | changes
+    edit_tensors(folder, {f"{DOWN}.{leaf}": part for leaf, part in parts.items()})
+    edit_json(
+        folder / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "static"}
+    )
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("leaf", "value"), [("input_scale", 0.0), ("input_scale", -1.0), ("weight_scale", 0.0)]
+)
+def test_a_scale_that_cannot_be_right_is_refused(tmp_path, leaf, value):
+    write_fp8(tmp_path, **{leaf: torch.tensor(value)})
+    with pytest.raises(ValueError, match=f"{DOWN}.{leaf} is {value:.0f}"):
+        nc.load(tmp_path)
+
+
+def test_a_global_scale_of_zero_is_refused(tmp_path):
+    write_packed(tmp_path / "weight_scale_2", "modelopt")
+    nc.quantize_model(small_model(), "nvfp4").save_pretrained(tmp_path / "weight_global_scale")
+    for folder in tmp_path.iterdir():
+        edit_tensors(folder, {f"{DOWN}.{folder.name}": torch.zeros(1)})
+        with pytest.raises(ValueError, match=f"{DOWN}.{folder.name} is 0"):
+            nc.load(folder)
+
+
+def test_other_spellings(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    write_fp8(tmp_path, input_scale=None, activation_scale=torch.tensor(0.25))
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-128g.safetensors")
+    expected = nc.load(tmp_path)
+    assert expected.get_submodule(DOWN).input_scale.item() == 0.25
+    presets = {"config_groups": {"FP8": ["Linear"]}}
+    edit_json(tmp_path / "config.json", quantization_config=None, compression_config=presets)
+    assert torch.equal(logits(nc.load(tmp_path)), logits(expected))
+    (tmp_path / "other.safetensors").touch()
+    with pytest.raises(ValueError, match=r"other\.safetensors, and no model\.safetensors\.index\.json"):
+        nc.load(tmp_path)
+
+
+def test_options_go_to_transformers(device, tmp_path):
+    expected = write_packed(tmp_path / "inner", "awq")
+    options = {"subfolder": "inner", "attn_implementation": "eager", "use_cache": False, "revision": "main"}
+    model = nc.load(tmp_path, device_map={"": device}, dtype=torch.float32, **options)
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    assert (model.device.type, model.dtype, model.half().dtype) == (device.type, torch.float32, torch.float16)
+    assert relative_error(logits(model), logits(expected)) < 0.01
+    with pytest.raises(ValueError, match="never run"):
+        nc.load(tmp_path / "inner", trust_remote_code=True)
+
+
+def test_a_revision_is_found_in_the_hubs_cache(tmp_path):
+    repository = tmp_path / "models--maker--model"
+    for kind, commit in (("awq", "a" * 40), ("gptq_8bit", "b" * 40)):
+        write_packed(repository / "snapshots" / commit, kind)
+    for commit, format in (("a" * 40, "int4"), ("b" * 40, "int8")):
+        model = nc.load("maker/model", revision=commit, cache_dir=tmp_path, local_files_only=True)
+        assert model.get_submodule(DOWN).scheme.format == format
+
+
 def test_an_awq_zero_point_of_zero_does_not_wrap(device, tmp_path):
     write_packed(tmp_path, "awq")
     codes = torch.full((96, 8), 0x33333333, dtype=torch.int32)
@@ -123,16 +239,7 @@ def test_block_fp8_takes_its_block_from_the_config(tmp_path, block, ours, activa
 
 
 def test_static_per_tensor_fp8(tmp_path):
-    small_model().save_pretrained(tmp_path)
-    parts = {
-        "weight": randn(128, 256).to(torch.float8_e4m3fn),
-        "weight_scale": torch.tensor(0.5),
-        "input_scale": torch.tensor(0.25),
-    }
-    edit_tensors(tmp_path, {f"{DOWN}.{leaf}": part for leaf, part in parts.items()})
-    edit_json(
-        tmp_path / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "static"}
-    )
+    parts = write_fp8(tmp_path)
     layer = nc.load(tmp_path).get_submodule(DOWN)
     assert (layer.weight.scale.item(), layer.input_scale.item()) == (0.5, 0.25)
     assert_same_bytes(layer.weight.data, parts["weight"])

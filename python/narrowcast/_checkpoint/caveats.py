@@ -1,6 +1,6 @@
 """What transformers cannot read of the standard checkpoints that we write."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,14 +30,24 @@ def _initialises_without(model: Any, packed: set[nn.Module]) -> bool:
     return True
 
 
-def transformers_caveats(model: Any, forms: Mapping[str, Form], format: FileFormat) -> Iterator[str]:
-    """`model` is the float one, on the meta device. `forms` has the quantized layers, by their names in it."""
+def transformers_caveats(
+    model: Any, forms: Mapping[str, Form], format: FileFormat, reshaped: Sequence[str], dtype: torch.dtype
+) -> Iterator[str]:
+    """`model` is the float one, on the meta device.
+
+    `forms` has its quantized layers, and `reshaped` the float tensors that transformers converts as it loads.
+    """
     layers = {name: layer for name, layer in linear_layers(model).items() if name in forms}
     packed = {layer for name, layer in layers.items() if forms[name].layout.endswith("pack-quantized")}
     if any(map(is_conv1d, layers.values())):
         yield "this model has Conv1D layers, which transformers cannot load once quantized; nc.load does"
     elif packed and not _initialises_without(model, packed):
-        yield f"transformers cannot load a {type(model).__name__} with packed weights; nc.load does, or choose FP8"
+        yield f"transformers cannot load {type(model).__name__} with packed weights; nc.load does"
+    small_floats = any(form.weights.scale_format in ("e4m3", "e8m0") for form in forms.values())
+    if small_floats and dtype != torch.bfloat16:
+        yield "transformers runs NVFP4 and MX weights only with dtype=torch.bfloat16; nc.load takes any"
+    if packed and reshaped:
+        yield f"transformers may refuse or misread {reshaped[0]} beside packed weights; nc.load does not"
     replaced = any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules())
     if replaced or any(".experts." in name for name in forms) or hasattr(model.config, "vision_config"):
         yield "transformers may refuse or misread quantized experts and vision towers; nc.load does not"

@@ -90,9 +90,10 @@ class _Converter:
     def caveats(self) -> Iterator[str]:
         """What users would otherwise learn only from a wrong or large result."""
         form = writers.Form(self._writer.weights, self._writer.activations)
-        yield from transformers_caveats(self._model, dict.fromkeys(self._modules, form), self._writer.format)
-        if self._reshaped_floats and form.layout.endswith("pack-quantized"):
-            yield f"transformers may refuse or misread {self._reshaped_floats[0]} beside packed weights; nc.load does not"
+        forms = dict.fromkeys(self._modules, form)
+        yield from transformers_caveats(
+            self._model, forms, self._writer.format, self._reshaped_floats, self._model.config.dtype
+        )
         for key, stored in self._source.stored.items():
             if len(stored.shape) == 3 and re.search("experts|moe", key):
                 yield f"experts that are stored as one tensor are left as they are, such as {key}"

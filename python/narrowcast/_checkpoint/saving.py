@@ -1,6 +1,7 @@
 """Makes `save_pretrained` write a checkpoint that can be loaded again."""
 
 import copy
+import functools
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -21,22 +22,22 @@ from narrowcast._models.hosts import is_conv1d
 from narrowcast._module import Linear
 
 
-def _drop_conversions(model: Any, names: Collection[str]) -> None:
+def _drop_conversions(model: Any, names: Collection[str]) -> list[str]:
     """transformers joins and splits tensors to restore a file's layout, and cannot undo that beside codes.
 
-    Only the conversions that loading would apply to the model's own names stay.
+    Only the conversions that loading would apply to the model's own names stay. It returns those names.
     """
     rules = getattr(model, "_weight_conversions", None)
     if rules is None:
         rules = get_model_conversion_mapping(model, add_legacy=False)
         rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
 
-    def applies(rule: Any) -> bool:
-        return any(pattern and new in names for new, pattern in map(rule.rename_source_key, names))
+    def converted(rule: Any) -> list[str]:
+        return [new for new, pattern in map(rule.rename_source_key, names) if pattern and new in names]
 
-    model._weight_conversions = [
-        rule for rule in rules if not isinstance(rule, WeightConverter) or applies(rule)
-    ]
+    results = {id(rule): converted(rule) for rule in rules if isinstance(rule, WeightConverter)}
+    model._weight_conversions = [rule for rule in rules if results.get(id(rule), True)]
+    return [name for each in results.values() for name in each]
 
 
 def _with_stored_names(model: Any, names: list[str]) -> list[str]:
@@ -93,7 +94,7 @@ class Saver(InferenceQuantizer):
         config = _own_config(model)
         caveats = list(_untie(model, layers))
         state = _float_state(model, layers)
-        _drop_conversions(model, state)
+        reshaped = _drop_conversions(model, state)
         try:
             if scaled := [name for name, each in modules.items() if isinstance(each, ScaledActivation)]:
                 raise writers.UnwritableError(f"the scales of the activation {scaled[0]}")
@@ -123,7 +124,7 @@ class Saver(InferenceQuantizer):
             for name, layer in linear_layers(twin).items():
                 if name in parts and is_conv1d(layer):
                     parts[name].setdefault("weight", native.guard())
-            caveats += transformers_caveats(twin, forms, format)
+            caveats += transformers_caveats(twin, forms, format, reshaped, model.dtype)
         for caveat in caveats:
             warnings.warn(caveat, stacklevel=3)
         # A layer that has several names is stored under each, and transformers refuses shared memory.
@@ -140,14 +141,14 @@ class Saver(InferenceQuantizer):
 def _float_state(model: Any, layers: dict[str, Linear]) -> dict[str, Tensor]:
     """Without the quantized weights, since a plain copy of all the prepacked ones may not fit on the GPU."""
 
-    def bias_only(layer: Linear) -> Any:
-        return lambda destination, prefix, _: destination.update(
-            {} if layer.bias is None else {f"{prefix}bias": layer.bias.detach().to("cpu", copy=True)}
-        )
+    def bias_only(layer: Linear, destination: dict[str, Tensor], prefix: str, _: bool) -> None:
+        if (bias := layer.bias) is not None:
+            # A copy, since a layer may have several names. transformers fetches one that is offloaded.
+            destination[f"{prefix}bias"] = bias.detach().clone()
 
     try:
         for layer in layers.values():
-            vars(layer)["_save_to_state_dict"] = bias_only(layer)
+            vars(layer)["_save_to_state_dict"] = functools.partial(bias_only, layer)
         return dict(model.state_dict())
     finally:
         for layer in layers.values():

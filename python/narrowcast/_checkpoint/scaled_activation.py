@@ -19,6 +19,5 @@ class ScaledActivation(nn.Module):
 
 
 def is_activation(module: nn.Module) -> bool:
-    return type(module).__module__ in ("transformers.activations", "torch.nn.modules.activation") and not any(
-        True for _ in module.parameters()
-    )
+    """Many models define their own, so any module that holds nothing is taken for one."""
+    return not module.state_dict() and not any(True for _ in module.children())

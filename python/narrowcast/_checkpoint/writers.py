@@ -115,7 +115,7 @@ def _tensors(q: Quantized, form: Form, format: FileFormat, divisor: Tensor | Non
     if q.zero_point is not None:
         zeros = on_grid(q.zero_point)
         if packed and of.block[0] == 1:
-            fields = (zeros.T + 2 ** (bits - 1)).to(torch.uint8)
+            fields = (zeros.T + 2 ** (bits - 1)).to(torch.uint8).clone(memory_format=torch.contiguous_format)
             tensors["weight_zero_point"] = words_of_codes(codes_of_fields(fields, bits), bits).T.contiguous()
         else:
             tensors["weight_zero_point"] = zeros.to(torch.int8)

@@ -61,8 +61,8 @@ class Weight(Quantized):
         return super().to(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # Pickles name only the public class.
-        return _copy(self, Quantized).__reduce_ex__(protocol)
+        # Pickles name only the public class. The state replaces what its constructor is given here.
+        return Quantized, (torch.zeros(1, dtype=torch.int8), 1.0, "int8_tensor"), self.__getstate__()
 
 
 def _writes(name: str) -> bool:
@@ -73,15 +73,10 @@ def _on_values(name: str) -> Callable[..., Any]:
     return lambda self, *others: getattr(self._values(), name)(*others)
 
 
-def _copy(q: Quantized, kind: type[Quantized]) -> Any:
-    result = object.__new__(kind)
+def tensor_like(q: Quantized, order: Tensor | None) -> Weight:
+    result = object.__new__(Weight)
     for name in Quantized.__slots__:
         object.__setattr__(result, name, getattr(q, name))
-    return result
-
-
-def tensor_like(q: Quantized, order: Tensor | None) -> Weight:
-    result: Weight = _copy(q, Weight)
     result._order = order
     return result
 
