@@ -55,6 +55,7 @@ def float_layers(model):
             "CausalLM",
             {"lm_head", "backbone.layers.0.mixer.dt_proj"},
         ),
+        (lambda: small_model("bloom", pretraining_tp=2, slow_but_exact=True), "CausalLM", {"lm_head"}),
         (lambda: small_model("falcon"), "CausalLM", {"lm_head"}),
     ],
 )

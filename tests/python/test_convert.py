@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import resource
 import signal
 import subprocess
@@ -85,6 +86,7 @@ def test_experts_are_quantized_and_routers_are_not(device, tmp_path, kind):
     assert sum(".experts." in name for name in names) == 12
     assert not any(name.endswith("gate") for name in names)
     assert relative_error(logits(loaded), logits(model)) < 0.02
+    assert torch.equal(logits(pickle.loads(pickle.dumps(loaded))), logits(loaded))
     x = torch.randn(1, 9, 128).bfloat16()
     assert relative_error(loaded.model.layers[0].mlp(x.to(device)).cpu(), model.model.layers[0].mlp(x)) < 0.03
 

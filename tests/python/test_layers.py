@@ -186,6 +186,16 @@ def test_compiles_whole_with_any_number_of_rows(device, weights, activations):
         assert_same_bytes(compiled(x), layer(x))
 
 
+def test_code_that_reads_the_weight_compiles_whole(device):
+    layer, x = layer_of("fp8_token", "fp8_token", device), randn(3, 384, device=device)
+
+    def product(x, weight):
+        return nc.linear(x.to(layer.weight.dtype), layer.weight) + nc.linear(x, weight)
+
+    compiled = torch.compile(product, fullgraph=True, backend="aot_eager")
+    assert_same_bytes(compiled(x, layer.weight), product(x, layer.weight))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_no_prepacked_weight(device, strict):
     model, x = nn.Sequential(layer_of("int4_group128", None, device)), randn(3, 384, device=device)

@@ -27,6 +27,16 @@ _SETTINGS_FILES = {
 }
 
 
+def _usual_class(config: Any) -> Any:
+    for classes in (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    ):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise ValueError(f"architectures is {config.architectures!r}, which names none of its classes")
+
+
 class Description:
     def __init__(self, source: Source) -> None:
         self._source, self.path = source, source.folder / "config.json"
@@ -39,7 +49,12 @@ class Description:
                 if isinstance(holder, dict) and (settings := holder.get(key)) is not None:
                     if not isinstance(settings, dict):
                         raise ValueError(f"{key} in {self.path} must be an object")
-                    return settings
+                    # A compression_config may describe only the sparsity of floats.
+                    if key == "quantization_config" or settings.keys() & {
+                        "config_groups",
+                        "quantization_config",
+                    }:
+                        return settings
         for name, method in _SETTINGS_FILES.items():
             if (path := self.path.with_name(name)).exists():
                 return {"quant_method": method, **read_json(path)}
@@ -67,7 +82,7 @@ class Description:
             )
             # transformers takes a few configs for those of another model.
             if named is None or type(config) is not transformers.CONFIG_MAPPING[kind]:
-                named = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+                named = _usual_class(config)
         if config.dtype not in FLOAT_DTYPES:
             config.dtype = torch.float32
         return named, config, {key: value for key, value in unused.items() if key in options}

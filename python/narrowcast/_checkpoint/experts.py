@@ -1,5 +1,6 @@
 """Experts as separate layers. transformers joins them into one parameter, which checkpoints do not."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -24,7 +25,8 @@ class Experts(nn.ModuleList):
             for _ in range(count)
         )
         self._names = names
-        self._apply_gate = joined._apply_gate
+        # A bound method would be pickled by a name that its class lacks.
+        self._apply_gate = functools.partial(type(joined)._apply_gate, joined)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         result = torch.zeros_like(hidden_states)

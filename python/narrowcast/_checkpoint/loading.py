@@ -21,10 +21,10 @@ from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import LayerQuantizer
 from narrowcast._checkpoint.readers import reader_for
 from narrowcast._checkpoint.scaled_activation import ScaledActivation, is_activation
-from narrowcast._checkpoint.source import Source, check_no_nan, read_json
+from narrowcast._checkpoint.source import Source, check_no_nan, owner, read_json
 from narrowcast._checks import PathLike, check_float_dtype
 from narrowcast._models.choice import linear_layers
-from narrowcast._module import Linear
+from narrowcast._module import Linear, float_weight
 
 _NAMED = 20  # kinds of unused tensors in a warning
 
@@ -102,10 +102,11 @@ class StoredQuantizer(LayerQuantizer):
         for name, leaves in placement.stored.items():
             if "scales" in leaves and name in placement.modules and is_activation(placement.modules[name]):
                 scales = placement.source.tensor(key := leaves["scales"])
-                if scales.dim() != 1 or not (
-                    scales.is_floating_point() and (scales.isfinite() & (scales != 0)).all()
-                ):
-                    raise ValueError(f"{key} must be a vector of finite floats, none of them 0")
+                siblings = linear_layers(placement.modules[owner(name)]).values()
+                if scales.shape not in {float_weight(layer).shape[1:] for layer in siblings}:
+                    raise ValueError(f"{key} has shape {list(scales.shape)}, which fits no layer's input")
+                if not (scales.is_floating_point() and (scales.isfinite() & (scales != 0)).all()):
+                    raise ValueError(f"{key} must hold finite floats, none of them 0")
                 if (scales == 1).all():
                     self._neutral.add(key)
                     continue

@@ -25,7 +25,7 @@ _SETS_UP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune|set|get)(_|
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operators: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,32 +55,31 @@ def only_multiplies(layer: nn.Linear) -> bool:
         return False
 
 
-def _at_inference(node: ast.AST) -> Iterator[ast.AST]:
-    """Every node but those under `if self.training`."""
+def _always_run(node: ast.AST) -> Iterator[ast.AST]:
+    """Every node but those in a branch, which may serve only training or a setting that is off."""
     yield node
-    children = list(ast.iter_child_nodes(node))
-    if isinstance(node, ast.If):
-        all_of = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
-        conditions = ast.iter_child_nodes(node.test) if all_of else [node.test]
-        if any(isinstance(each, ast.Attribute) and each.attr == "training" for each in conditions):
-            children = list(node.orelse)
-    for child in children:
-        yield from _at_inference(child)
+    for child in [node.test] if isinstance(node, ast.If | ast.IfExp) else ast.iter_child_nodes(node):
+        yield from _always_run(child)
 
 
 def _paths_read(code: CodeType) -> Iterator[str]:
+    """What this misses gets a `Weight`, which dequantizes itself, but cannot be written to."""
     try:
-        nodes = list(_at_inference(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    except (OSError, SyntaxError):  # such code gets a `Weight`, which dequantizes itself
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):
         return
-    harmless = {node.value for node in nodes if getattr(node, "attr", None) in _DESCRIPTIONS}  # type: ignore[attr-defined]
-    harmless |= {
-        node.args[0]
-        for node in nodes
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
-    }
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and node.attr == "weight" and node not in harmless:
+    used = set(_always_run(tree))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and node.attr in _DESCRIPTIONS:
+            used.discard(node.value)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance":
+            used.difference_update(node.args)
+        elif isinstance(node, ast.Attribute) and (node.attr == "data" or node.attr.endswith("_")):
+            used.add(node.value)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            used.add(node)
+    for node in used:
+        if isinstance(node, ast.Attribute) and node.attr == "weight":
             start, _, path = ast.unparse(node.value).partition(".")
             if re.fullmatch(r"[\w.]+", path):
                 yield re.escape(path) if start == "self" else rf"(.*\.)?{re.escape(path)}"

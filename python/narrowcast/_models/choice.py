@@ -71,7 +71,7 @@ class _Structure:
         for model, inside in self._ancestors(name):
             if is_pretrained(model):
                 if model.base_model is not model:
-                    return inside.partition(".")[0] != model.base_model_prefix
+                    return inside.partition(".")[0] != str(model.base_model_prefix)
                 return re.search("For[A-Z]", type(model).__name__) is not None and "." not in inside
         return False
 
@@ -91,7 +91,8 @@ class _Structure:
                 patterns = getattr(module, attribute, None) if is_pretrained(module) else None
                 if any(re.search(each.replace("*", ".*"), f"{inside}.weight") for each in patterns or ()):
                     return True
-            read = None if adapter_names(module) else weights_read_by(type(module))
+            kind: Any = type(module)
+            read = None if adapter_names(module) else weights_read_by(kind)
             if read is not None and read.fullmatch(inside):
                 return True
         return False
