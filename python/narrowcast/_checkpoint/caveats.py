@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowcast._checkpoint import FileFormat
@@ -51,6 +53,11 @@ def transformers_caveats(
     replaced = any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules())
     if replaced or any(".experts." in name for name in forms) or hasattr(model.config, "vision_config"):
         yield "transformers may refuse or misread quantized experts and vision towers; nc.load does not"
+    if format == "fp8" and any(
+        isinstance(rule, WeightConverter) and len(rule.target_patterns) > 1
+        for rule in get_model_conversion_mapping(model)
+    ):
+        yield "transformers may refuse the fp8 format for a model whose weights it splits; nc.load does not"
     partial = [
         name
         for name, layer in layers.items()
