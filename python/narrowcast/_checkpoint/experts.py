@@ -1,5 +1,6 @@
 """Experts as separate layers. transformers joins them into one parameter, which checkpoints do not."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -24,7 +25,8 @@ class Experts(nn.ModuleList):
             for _ in range(count)
         )
         self._names = names
-        self._apply_gate = joined._apply_gate
+        # A bound method would be pickled by a name that its class lacks.
+        self._apply_gate = functools.partial(type(joined)._apply_gate, joined)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         result = torch.zeros_like(hidden_states)
@@ -46,4 +48,9 @@ def separate_experts(model: nn.Module, stored_modules: Collection[str]) -> None:
         if usual and hasattr(module, "gate_up_proj"):
             for names in _NAMES:
                 if f"{name}.0.{names[0]}" in stored_modules:
+                    # Before any is built, since config.json may ask for millions.
+                    if (last := f"{name}.{len(module.down_proj) - 1}.{names[0]}") not in stored_modules:
+                        raise ValueError(
+                            f"config.json needs the expert {last}, which is missing from the checkpoint"
+                        )
                     model.set_submodule(name, Experts(module, names))
