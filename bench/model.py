@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import narrowcast as nc
-from narrowcast._timing import Chain, median_times
+from narrowcast._tools.timing import Chain, median_times
 
 HIDDEN, INTERMEDIATE, VOCABULARY = 4096, 14336, 128256
 HEADS, KV_HEADS, HEAD = 32, 8, 128

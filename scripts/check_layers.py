@@ -36,9 +36,9 @@ FAMILY_LIST = Path("src/matmul/families.cpp")
 MAX_FILES_NAMING_A_FAMILY = 8
 
 PACKAGE = Path("python/narrowcast")
-# From the bottom. The package's __init__.py imports the first four, and the others may import it.
+# From the bottom. Layers from compat up may also import the whole package, and use its public names.
 PYTHON_LAYERS = [
-    ["_native", "_core"],
+    ["_native", "_pickling", "_core"],
     ["_functions"],
     ["_layers"],
     ["_checkpoint", "transformers"],

@@ -1,5 +1,5 @@
-// Some versions of torch turn every C++ exception into RuntimeError, so narrowcast/_ops.py tells ours apart
-// by how their messages begin.
+// Some versions of torch turn every C++ exception into RuntimeError, so narrowcast/_core/ops.py tells ours
+// apart by how their messages begin.
 #pragma once
 
 #include <stdexcept>

@@ -1,4 +1,4 @@
-// The private operators under rms_norm_quantize and gated_quantize. narrowcast/_ops.py has their fake
+// The private operators under rms_norm_quantize and gated_quantize. narrowcast/_core/ops.py has their fake
 // kernels.
 #include <torch/csrc/stable/library.h>
 

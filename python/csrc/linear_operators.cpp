@@ -1,4 +1,4 @@
-// The private operators under linear and gated_linear. narrowcast/_ops.py has their fake kernels.
+// The private operators under linear and gated_linear. narrowcast/_core/ops.py has their fake kernels.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>

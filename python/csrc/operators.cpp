@@ -1,4 +1,4 @@
-// The private operators under narrowcast's Python API. narrowcast/_ops.py has their fake kernels.
+// The private operators under narrowcast's Python API. narrowcast/_core/ops.py has their fake kernels.
 #include <torch/csrc/stable/library.h>
 
 #include <string>

@@ -1,4 +1,5 @@
-// A scheme as the operators take it: one integer, and three optional numbers. narrowcast/_scheme.py packs it.
+// A scheme as the operators take it: one integer, and three optional numbers. narrowcast/_core/scheme.py
+// packs it.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The plans that narrowcast/_table.py and _tune.py give the matmul operators.
+// The plans that narrowcast/_core/tuning_table.py and _tools/tune.py give the matmul operators.
 #pragma once
 
 #include <memory>

@@ -1,19 +1,22 @@
 """Fast, bit-exact quantization kernels for CUDA, HIP and the CPU."""
 
-from narrowcast._activation import SwiGLU
-from narrowcast._api import amax, cast, dequantize, native_fp8, quantize
+import sys as _sys
+
+from narrowcast import _pickling
 from narrowcast._checkpoint import Conversion, ConvertedLayer, convert, load
-from narrowcast._distributed import quantize_shard
-from narrowcast._fused import gated_quantize, rms_norm_quantize
-from narrowcast._library import native as _native
-from narrowcast._linear import gated_linear, linear
-from narrowcast._model import quantize_model
-from narrowcast._module import Linear
-from narrowcast._prepack import Prepacked, prepack
-from narrowcast._quantized import Quantized
-from narrowcast._scheme import PRESETS, Scheme, scheme
-from narrowcast._table import TuningWarning, load_tuning
-from narrowcast._tune import Tuned, tune
+from narrowcast._core.activation import SwiGLU
+from narrowcast._core.library import native as _native
+from narrowcast._core.prepack import Prepacked, prepack
+from narrowcast._core.quantized import Quantized
+from narrowcast._core.scheme import PRESETS, Scheme, scheme
+from narrowcast._core.tuning_table import TuningWarning, load_tuning
+from narrowcast._functions.distributed import quantize_shard
+from narrowcast._functions.fused import gated_quantize, rms_norm_quantize
+from narrowcast._functions.linear import gated_linear, linear
+from narrowcast._functions.quantize import amax, cast, dequantize, native_fp8, quantize
+from narrowcast._layers.linear import Linear
+from narrowcast._layers.model import quantize_model
+from narrowcast._tools.tune import Tuned, tune
 
 __version__: str = _native.version
 
@@ -46,6 +49,8 @@ __all__ = [
     "scheme",
     "tune",
 ]
+
+_pickling.pin_names(_sys.modules[__name__])
 
 # Now, since compiled code could not load it on its first call.
 load_tuning()

@@ -23,8 +23,8 @@ def device(request):
 def cpu_products(request, monkeypatch):
     """CPU products run in torch. This also sends them the way that a GPU's go, to the scalar reference."""
     if request.param == "operators":
-        monkeypatch.setattr("narrowcast._linear._runs_in_torch", lambda a: False)
-        monkeypatch.setattr("narrowcast._prepack._prepacking_helps", lambda w: not w.data.is_meta)
+        monkeypatch.setattr("narrowcast._functions.linear._runs_in_torch", lambda a: False)
+        monkeypatch.setattr("narrowcast._core.prepack._prepacking_helps", lambda w: not w.data.is_meta)
 
 
 def pytest_collection_modifyitems(items):

@@ -7,10 +7,11 @@ import torch
 
 import narrowcast as nc
 from helpers import randn
-from narrowcast import _linear, _tune
-from narrowcast._bench import product_peers, products, quantizer_peers, quantizers
-from narrowcast._bench.product_reference import ProductReference
 from narrowcast._cli import main
+from narrowcast._functions import linear
+from narrowcast._tools import tune
+from narrowcast._tools.bench import product_peers, products, quantizer_peers, quantizers
+from narrowcast._tools.product_reference import ProductReference
 
 DEEPEST = 7168  # of the standard layers, where a lost step is the smallest share of a sum
 
@@ -30,7 +31,7 @@ def losing_a_step(product, step=16):
 @pytest.fixture
 def layer(device, monkeypatch):
     """With no copies to rotate through, and on the CPU with yardsticks that need no compiler."""
-    monkeypatch.setattr("narrowcast._timing.Rotation", lambda tensors: [tensors])
+    monkeypatch.setattr("narrowcast._tools.timing.Rotation", lambda tensors: [tensors])
     if device.type == "cpu":
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     return product_peers.Layer(1, 128, DEEPEST, device)
@@ -101,10 +102,10 @@ def test_the_reference_is_not_fooled_by_an_earlier_result(device):
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn])
 def test_the_tuner_refuses_a_lost_step_of_k(monkeypatch, out_dtype, gated, fast_accum):
     of = nc.scheme("fp8_token")
-    trial = _tune._Trial(_tune._Layer(512, DEEPEST, of, of, gated, out_dtype, fast_accum), 96)
+    trial = tune._Trial(tune._Layer(512, DEEPEST, of, of, gated, out_dtype, fast_accum), 96)
     assert all(map(trial.is_right, trial.plans))
     for name in ("linear", "gated_linear"):
-        monkeypatch.setattr(_linear, name, losing_a_step(getattr(_linear, name)))
+        monkeypatch.setattr(linear, name, losing_a_step(getattr(linear, name)))
     assert not trial.is_right(trial.plans[0])
 
 

@@ -8,17 +8,27 @@ import pytest
 import torch
 
 import narrowcast as nc
-from narrowcast import _library
 from narrowcast._cli import main
+from narrowcast._core import library
 
 
 def test_info_names_the_build_and_each_gpu():
     lines = subprocess.check_output([sys.executable, "-m", "narrowcast", "info"], text=True).splitlines()
     assert lines[0].split() == ["narrowcast", nc.__version__]
-    assert _library.native.architectures in lines[1]
+    assert library.native.architectures in lines[1]
     assert torch.__version__ in lines[2]
     if torch.cuda.is_available():
         assert torch.cuda.get_device_name(0) in lines[4]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("disabled", "ending"), [("sm90", "matmul families: general"), ("sm9", "can be switched off are: sm90")]
+)
+def test_info_shows_what_is_switched_off(monkeypatch, disabled, ending):
+    monkeypatch.setenv("NARROWCAST_DISABLE", disabled)
+    lines = subprocess.check_output([sys.executable, "-m", "narrowcast", "info"], text=True).splitlines()
+    assert lines[4].endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +41,7 @@ def test_info_names_the_build_and_each_gpu():
     ],
 )
 def test_info_says_how_to_mend_a_build_for_another_torch(monkeypatch, capsys, built, cuda, hip, advice):
-    monkeypatch.setattr(_library.native, "backend", built)
+    monkeypatch.setattr(library.native, "backend", built)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
     assert main(["info"]) == 0

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 import narrowcast as nc
 from helpers import assert_same_bytes, assert_same_quantized, poison, randn, swiglu, values
-from narrowcast._activation import FORMULAS
-from narrowcast._verify.check import last_place
+from narrowcast._core.activation import FORMULAS
+from narrowcast._tools.verify.check import last_place
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CALLS = [

@@ -11,6 +11,8 @@ from torch import nn
 import narrowcast as nc
 from helpers import assert_same_bytes, assert_same_quantized, randn
 
+pytestmark = pytest.mark.usefixtures("cpu_products")
+
 W8A8 = [
     ("fp8_tensor", "fp8_tensor"),
     ("fp8_token", "fp8_token"),
@@ -199,7 +201,7 @@ def test_code_that_reads_the_weight_compiles_whole(device):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_no_prepacked_weight(device, strict):
     model, x = nn.Sequential(layer_of("int4_group128", None, device)), randn(3, 384, device=device)
-    if model[0]._outline is None:
+    if model[0]._packed_shape is None:
         assert_same_bytes(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
     else:
         with pytest.raises(RuntimeError, match="cannot be exported"):

@@ -7,6 +7,8 @@ import narrowcast as nc
 from helpers import assert_within_weight_only_bound, randn, values
 from narrowcast.compat import npu
 
+pytestmark = pytest.mark.usefixtures("cpu_products")
+
 matmul = npu.npu_weight_quant_batchmatmul
 
 

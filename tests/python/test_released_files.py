@@ -1,6 +1,8 @@
 """Programs that release 0.1 exported and objects that it pickled still load, and mean the same."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path, PurePosixPath
 
 import pytest
@@ -96,3 +98,14 @@ def test_pickles_find_the_public_names():
     assert_same_product(module(x), expected)
     codes, scale = stored["aiter"](torch.tensor([[254.0, -5.0]]))
     assert (codes.tolist(), scale.tolist()) == ([[127, -2]], [[2]])
+
+
+def test_an_old_pickle_imports_the_package_itself():
+    code = "import pickle; print(pickle.loads(b'cnarrowcast._api\\nquantize\\n.').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "quantize\n"
+
+
+def test_new_pickles_name_no_private_module():
+    assert b"narrowcast._" not in pickle.dumps(
+        [getattr(nc, name) for name in nc.__all__ if name != "PRESETS"]
+    )

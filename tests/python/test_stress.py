@@ -16,8 +16,8 @@ import torch
 
 import narrowcast as nc
 from helpers import assert_same_bytes, randn
-from narrowcast._verify import quantizers
-from narrowcast._verify.inputs import SCHEMES, Input
+from narrowcast._tools.verify import quantizers
+from narrowcast._tools.verify.inputs import SCHEMES, Input
 
 TABLE = Path(__file__).parent / "fixtures" / "tuning-v1.json"
 

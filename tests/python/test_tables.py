@@ -7,9 +7,9 @@ from typing import get_args
 
 import pytest
 
-from narrowcast._activation import FORMULAS, Activation
-from narrowcast._library import native
-from narrowcast._scheme import Format
+from narrowcast._core.activation import FORMULAS, Activation
+from narrowcast._core.library import native
+from narrowcast._core.scheme import Format
 
 ROOT = Path(__file__).parents[2]
 

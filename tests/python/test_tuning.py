@@ -13,7 +13,10 @@ import torch
 
 import narrowcast as nc
 from helpers import randn
-from narrowcast import _cli, _linear, _table, _tune
+from narrowcast import _cli
+from narrowcast._core import tuning_table
+from narrowcast._functions import linear
+from narrowcast._tools import tune
 
 STORED = Path(__file__).parent / "fixtures" / "tuning-v1.json"
 
@@ -34,12 +37,12 @@ def text_of(*entries, **changes):
 
 
 def ranges(path):
-    return [(e["first_m"], e["last_m"], e["plan"]) for e in _table.read(path)["entries"]]
+    return [(e["first_m"], e["last_m"], e["plan"]) for e in tuning_table.read(path)["entries"]]
 
 
 @pytest.mark.parametrize(("low", "high"), [(1, 8192), (32, 32768), (5, 5), (17, 100), (1, 2**31 - 1)])
 def test_buckets_cover_the_range_once(low, high):
-    buckets = _tune.buckets(low, high)
+    buckets = tune.buckets(low, high)
     assert [first for first, _ in buckets] == [low, *(last + 1 for _, last in buckets[:-1])]
     assert buckets[-1][1] == high
     assert all(first <= last <= max(2 * first, 32) for first, last in buckets)
@@ -50,24 +53,24 @@ def test_a_stored_table_loads(table):
         warnings.simplefilter("error")
         nc.load_tuning(STORED)
     table.write_bytes(STORED.read_bytes())
-    _table.merge(table, [entry()])
-    assert [e for e in _table.read(table)["entries"] if e != entry()] == json.loads(STORED.read_text())[
+    tuning_table.merge(table, [entry()])
+    assert [e for e in tuning_table.read(table)["entries"] if e != entry()] == json.loads(STORED.read_text())[
         "entries"
     ]
 
 
 def test_merging_replaces_only_the_new_range(table):
     table.write_text(text_of(entry(1, 100, note="mine"), entry(device="Other"), comment="kept"))
-    _table.merge(table, [entry(10, 20, "wide:128x32:2"), entry(90, 200, None)])
+    tuning_table.merge(table, [entry(10, 20, "wide:128x32:2"), entry(90, 200, None)])
     old = "narrow:16x64:2"
     assert ranges(table) == [(1, 9, old), (10, 20, "wide:128x32:2"), (21, 89, old), (1, 16, old)]
-    assert _table.read(table)["comment"] == "kept"
-    assert _table.read(table)["entries"][0]["note"] == "mine"
+    assert tuning_table.read(table)["comment"] == "kept"
+    assert tuning_table.read(table)["entries"][0]["note"] == "mine"
 
 
 def merge_many(path, n):
     for m in range(1, 21):
-        _table.merge(path, [entry(m, m, n=n)])
+        tuning_table.merge(path, [entry(m, m, n=n)])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -89,7 +92,7 @@ def test_a_failed_write_leaves_the_table(table, monkeypatch):
     table.write_text(text_of(entry()))
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        _table.merge(table, [entry(17, 32)])
+        tuning_table.merge(table, [entry(17, 32)])
     assert table.read_text() == text_of(entry())
     assert {path.name for path in table.parent.iterdir()} <= {"tuning.json", "tuning.json.lock"}
 
@@ -97,7 +100,7 @@ def test_a_failed_write_leaves_the_table(table, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_editors_encoding_reads_the_same(table, encoding):
     table.write_text(STORED.read_text(), encoding=encoding, newline="\r\n")
-    assert _table.read(table) == _table.read(STORED)
+    assert tuning_table.read(table) == tuning_table.read(STORED)
 
 
 @pytest.mark.parametrize(
@@ -147,10 +150,10 @@ class Recorded:
 
 def test_a_plan_must_be_right_and_win_over_its_whole_range():
     times = {"default": 10, "a": 8, "b": 9, "noise": 9.9}
-    assert _tune.choose(Recorded(times), []) == ("a", 8, 10)
-    assert _tune.choose(Recorded(times), [Recorded({"default": 5, "a": 6, "b": 5})]) == ("b", 9, 10)
+    assert tune.choose(Recorded(times), []) == ("a", 8, 10)
+    assert tune.choose(Recorded(times), [Recorded({"default": 5, "a": 6, "b": 5})]) == ("b", 9, 10)
     with pytest.warns(nc.TuningWarning, match="wrong result"):
-        assert _tune.choose(Recorded(times, wrong=("a", "b")), []) == (None, 10, 10)
+        assert tune.choose(Recorded(times, wrong=("a", "b")), []) == (None, 10, 10)
 
 
 @pytest.mark.parametrize(
@@ -189,16 +192,16 @@ def test_the_command_checks_and_times_every_plan(table, options, capsys):
     output = capsys.readouterr()
     assert "3/3" in output.err
     assert [line.split()[1] for line in output.out.splitlines()[1:4]] == ["1-16", "17-32", "33-40"]
-    assert {e["device"] for e in _table.read(table)["entries"]} <= {torch.cuda.get_device_name()}
+    assert {e["device"] for e in tuning_table.read(table)["entries"]} <= {torch.cuda.get_device_name()}
 
 
 @pytest.mark.gpu
 def test_products_follow_the_table_and_never_write_it(table):
     a, w = (nc.quantize(randn(rows, 4096, device="cuda"), "fp8_token") for rows in (16, 64))
     out = torch.empty(16, 64, device="cuda")
-    device, types, plans = _linear.survey(a, [w], out, False)
+    device, types, plans = linear.survey(a, [w], out, False)
     untuned = nc.linear(a, w, out=out.clone())
-    with _tune.forced(plans[-1]):
+    with tune.forced(plans[-1]):
         slowest = nc.linear(a, w, out=out.clone())
     assert not torch.equal(untuned, slowest)  # they add in different orders
     assert not table.exists()

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from narrowcast._checks import PathLike
-from narrowcast._scheme import Scheme
+from narrowcast._core.checks import PathLike
+from narrowcast._core.scheme import Scheme
 
 FileFormat = Literal["fp8", "compressed-tensors"]
 

@@ -11,9 +11,9 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowcast._checkpoint import FileFormat
 from narrowcast._checkpoint.writers import Form
-from narrowcast._models.choice import linear_layers
-from narrowcast._models.hosts import is_conv1d
-from narrowcast._module import float_weight
+from narrowcast._layers.choice import linear_layers
+from narrowcast._layers.hosts import is_conv1d
+from narrowcast._layers.linear import float_weight
 
 
 def _initialises_without(model: Any, packed: set[nn.Module]) -> bool:

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from narrowcast._checkpoint.source import Source, read_json
-from narrowcast._layout import FLOAT_DTYPES
+from narrowcast._core.layouts import FLOAT_DTYPES
 
 MAX_LAYERS = 10_000
 _LAYER_COUNT = re.compile(r"((n|num)_(\w+_)?|(en|de)coder_)layers?|(n|num)_blocks|depth")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from narrowcast._api import dequantize
 from narrowcast._checkpoint import Conversion, ConvertedLayer, writers
 from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.companions import companions_of
@@ -21,13 +20,14 @@ from narrowcast._checkpoint.hub import find_folder
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import Trimmer
 from narrowcast._checkpoint.source import Source, check_no_nan, owner
-from narrowcast._checks import PathLike
-from narrowcast._layout import ceil_div
-from narrowcast._model import finite_amax
-from narrowcast._models.choice import HEAD, as_patterns, choose, linear_layers, warn_if_little
-from narrowcast._models.hosts import is_conv1d
-from narrowcast._module import float_weight
-from narrowcast._quantized import Quantized
+from narrowcast._core.checks import PathLike
+from narrowcast._core.layouts import ceil_div
+from narrowcast._core.quantized import Quantized
+from narrowcast._functions.quantize import dequantize
+from narrowcast._layers.choice import HEAD, as_patterns, choose, linear_layers, warn_if_little
+from narrowcast._layers.hosts import is_conv1d
+from narrowcast._layers.linear import float_weight
+from narrowcast._layers.model import finite_amax
 
 # Engines join each of these sets into one weight, which can have only one global scale.
 _FUSED = (

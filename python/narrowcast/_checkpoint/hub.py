@@ -10,7 +10,7 @@ import huggingface_hub
 
 from narrowcast._checkpoint.companions import is_companion
 from narrowcast._checkpoint.source import entry_file, read_index
-from narrowcast._checks import PathLike
+from narrowcast._core.checks import PathLike
 
 DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast import _blocks
 from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.source import check_no_nan
-from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, ceil_div
-from narrowcast._module import Linear, check_schemes, float_weight
-from narrowcast._quantized import Quantized
-from narrowcast._scheme import Scheme, label
+from narrowcast._core import blocks
+from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, ceil_div
+from narrowcast._core.quantized import Quantized
+from narrowcast._core.scheme import Scheme, label
+from narrowcast._layers.linear import Linear, check_schemes, float_weight
 
 FP8_FORMATS = {dtype: name for name, dtype in CODE_DTYPES.items() if dtype.is_floating_point}
 _SCALE_FORMATS = {dtype: name for name, dtype in SCALE_DTYPES.items()}
@@ -96,35 +96,35 @@ class StoredLayer:
                 f"{self._keys[leaf]} is 0, and the weight's codes are not; the checkpoint is damaged"
             )
 
-    def grid(self, block: _blocks.Block) -> tuple[int, int]:
+    def grid(self, block: blocks.Block) -> tuple[int, int]:
         """How many blocks the weight has, down and across."""
         return tuple(  # type: ignore[return-value]
             1 if size == -1 else ceil_div(length, size)
             for length, size in zip((self.n, self.k), block, strict=True)
         )
 
-    def scales(self, leaf: str, block: _blocks.Block) -> Tensor:
+    def scales(self, leaf: str, block: blocks.Block) -> Tensor:
         return self.read(leaf, self.grid(block), *FLOAT_DTYPES, torch.float8_e8m0fnu)
 
     def weight(
-        self, data: Tensor, scale: Tensor, format: Any, block: _blocks.Block, zero_point: Tensor | None = None
+        self, data: Tensor, scale: Tensor, format: Any, block: blocks.Block, zero_point: Tensor | None = None
     ) -> Quantized:
         """With float scales, for blocks of any size that ours can tile."""
-        finer = block if block in ((-1, -1), (1, -1)) else _blocks.block_within(*block)
+        finer = block if block in ((-1, -1), (1, -1)) else blocks.block_within(*block)
         if finer is None:
             raise ValueError(f"{self.names[-1]} has blocks of {block}; their width must be a multiple of 16")
         # The fast kernels for 8-bit activations want fp32. For 4-bit codes that would be much memory.
         scale = scale if format == "int4" and scale.dtype in FLOAT_DTYPES else scale.float()
-        scale = _blocks.refined(scale, (self.n, self.k), block, finer)
+        scale = blocks.refined(scale, (self.n, self.k), block, finer)
         if zero_point is not None:
-            zero_point = _blocks.refined(zero_point.int(), (self.n, self.k), block, finer)
+            zero_point = blocks.refined(zero_point.int(), (self.n, self.k), block, finer)
             zero_point = zero_point if zero_point.any() else None
         scale_format: Any = _SCALE_FORMATS[scale.dtype]
         of = Scheme(format, finer, scale_format, zero_point=zero_point is not None)
         return Quantized(data, scale, of, zero_point=zero_point, columns=self.k, dtype=self.dtype)
 
     def weight_of_fields(
-        self, fields: Tensor, scale: Tensor, zeros: Tensor, bits: int, block: _blocks.Block
+        self, fields: Tensor, scale: Tensor, zeros: Tensor, bits: int, block: blocks.Block
     ) -> Quantized:
         """From unsigned codes [N, K], and scales and unsigned zero points [N, G]."""
         zero_point = zeros.int() - 2 ** (bits - 1)

@@ -22,9 +22,9 @@ from narrowcast._checkpoint.quantizer import LayerQuantizer
 from narrowcast._checkpoint.readers import reader_for
 from narrowcast._checkpoint.scaled_activation import ScaledActivation, is_activation
 from narrowcast._checkpoint.source import Source, check_no_nan, owner, read_json
-from narrowcast._checks import PathLike, check_float_dtype
-from narrowcast._models.choice import linear_layers
-from narrowcast._module import Linear, float_weight
+from narrowcast._core.checks import PathLike, check_float_dtype
+from narrowcast._layers.choice import linear_layers
+from narrowcast._layers.linear import Linear, float_weight
 
 _NAMED = 20  # kinds of unused tensors in a warning
 

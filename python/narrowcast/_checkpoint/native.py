@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast._module import Linear
-from narrowcast._scheme import PRESETS, Scheme, as_scheme, label
+from narrowcast._core.scheme import PRESETS, Scheme, as_scheme, label
+from narrowcast._layers.linear import Linear
 
 METHOD = "narrowcast-native"
 _FIELDS = [field for field in dataclasses.fields(Scheme) if field.init]

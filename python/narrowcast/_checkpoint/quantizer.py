@@ -11,8 +11,8 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer
 
 from narrowcast._checkpoint.source import owner
-from narrowcast._models.swap import swap_named
-from narrowcast._module import Linear, aligned
+from narrowcast._layers.linear import Linear, aligned
+from narrowcast._layers.swap import swap_named
 
 
 class Trimmer:

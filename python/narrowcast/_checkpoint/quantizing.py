@@ -9,17 +9,17 @@ from torch import Tensor
 from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from narrowcast._api import quantize
 from narrowcast._checkpoint.native import scheme_from_json, scheme_to_json
 from narrowcast._checkpoint.quantizer import LayerQuantizer
 from narrowcast._checkpoint.source import Source
-from narrowcast._model import finite_amax
-from narrowcast._models.choice import HEAD, as_patterns, choose, warn_if_little
-from narrowcast._models.hosts import is_conv1d
-from narrowcast._models.swap import accept_older_state_dicts
-from narrowcast._module import Linear, aligned, check_schemes, float_weight
-from narrowcast._quantized import Quantized
-from narrowcast._scheme import Scheme, as_scheme
+from narrowcast._core.quantized import Quantized
+from narrowcast._core.scheme import Scheme, as_scheme
+from narrowcast._functions.quantize import quantize
+from narrowcast._layers.choice import HEAD, as_patterns, choose, warn_if_little
+from narrowcast._layers.hosts import is_conv1d
+from narrowcast._layers.linear import Linear, aligned, check_schemes, float_weight
+from narrowcast._layers.model import finite_amax
+from narrowcast._layers.swap import accept_older_state_dicts
 
 METHOD = "narrowcast"
 

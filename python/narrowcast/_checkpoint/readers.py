@@ -10,10 +10,10 @@ import torch
 from narrowcast._checkpoint import native
 from narrowcast._checkpoint.layer import FP8_FORMATS, StoredLayer
 from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields, codes_of_words, fields_of_words
-from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, PACKED_FORMATS, SCALE_DTYPES, ceil_div
-from narrowcast._module import Linear
-from narrowcast._quantized import Quantized
-from narrowcast._scheme import GROUP_SIZES, PRESETS, Scheme, scheme
+from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, PACKED_FORMATS, SCALE_DTYPES, ceil_div
+from narrowcast._core.quantized import Quantized
+from narrowcast._core.scheme import GROUP_SIZES, PRESETS, Scheme, scheme
+from narrowcast._layers.linear import Linear
 
 Settings = dict[str, Any]
 Reader = Callable[[StoredLayer], Linear]

@@ -17,9 +17,9 @@ from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.quantizer import InferenceQuantizer
 from narrowcast._checkpoint.scaled_activation import ScaledActivation
 from narrowcast._checkpoint.source import owner
-from narrowcast._models.choice import linear_layers
-from narrowcast._models.hosts import is_conv1d
-from narrowcast._module import Linear
+from narrowcast._layers.choice import linear_layers
+from narrowcast._layers.hosts import is_conv1d
+from narrowcast._layers.linear import Linear
 
 
 def _drop_conversions(model: Any, names: Collection[str]) -> list[str]:

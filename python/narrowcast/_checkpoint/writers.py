@@ -8,14 +8,14 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from narrowcast import _blocks
-from narrowcast._api import quantize
 from narrowcast._checkpoint import FileFormat
 from narrowcast._checkpoint.packing import codes_of_fields, words_of_codes
-from narrowcast._layout import FLOAT_DTYPES, SCALE_DTYPES
-from narrowcast._module import Linear, check_schemes
-from narrowcast._quantized import Quantized
-from narrowcast._scheme import GROUP_SIZES, PRESETS, Scheme, as_scheme, label, scheme
+from narrowcast._core import blocks
+from narrowcast._core.layouts import FLOAT_DTYPES, SCALE_DTYPES
+from narrowcast._core.quantized import Quantized
+from narrowcast._core.scheme import GROUP_SIZES, PRESETS, Scheme, as_scheme, label, scheme
+from narrowcast._functions.quantize import quantize
+from narrowcast._layers.linear import Linear, check_schemes
 
 _BITS = {"int4": 4, "e2m1": 4, "int8": 8, "e4m3": 8}
 # The element format, the block and the scales' format of NVFP4, MXFP4 and MXFP8.
@@ -76,10 +76,10 @@ def form_of(name: str, layer: Linear) -> Form:
         whole = inputs.block[0] <= 1 and k % inputs.block[1] == 0
         if not (plain and whole and inputs.format in ("e4m3", "int8")) and not _is_block_fp8(of, inputs):
             raise UnwritableError(f"{label(inputs)} activations of width {k}, as {name} has")
-    block: _blocks.Block | None = of.block
+    block: blocks.Block | None = of.block
     if of.block[0] == 1 and k % of.block[1] != 0:
         # compressed-tensors has no partial groups, but the scales can repeat over smaller ones.
-        block = _blocks.block_within(1, math.gcd(k, of.block[1])) if usual and inputs is None else None
+        block = blocks.block_within(1, math.gcd(k, of.block[1])) if usual and inputs is None else None
         block = (1, -1) if block is None and usual and k < of.block[1] else block
     if block is None:
         raise UnwritableError(f"a partial group of {label(of)}, as {name} has with its {k} columns")
@@ -97,7 +97,7 @@ def _tensors(q: Quantized, form: Form, format: FileFormat, divisor: Tensor | Non
     of, bits, packed = form.weights, _BITS[form.weights.format], form.layout == "pack-quantized"
 
     def on_grid(part: Tensor) -> Tensor:
-        return part if of.block[1] == -1 else _blocks.refined(part, q.shape, q.scheme.block, of.block)
+        return part if of.block[1] == -1 else blocks.refined(part, q.shape, q.scheme.block, of.block)
 
     scale = on_grid(q.scale)
     tensors = {
@@ -225,12 +225,12 @@ def writer_for(weights: str, activations: str | None, format: FileFormat | None)
         raise ValueError("a checkpoint's schemes must be presets")
     if of.format == "hif8":
         raise ValueError("no checkpoint format holds HiFloat8; use quantize_model and save_pretrained")
-    blocks = of == PRESETS["fp8_block128"]
-    inputs = inputs or (PRESETS["fp8_group128"] if blocks else None)
-    format = format or ("fp8" if blocks and inputs == PRESETS["fp8_group128"] else "compressed-tensors")
+    in_blocks = of == PRESETS["fp8_block128"]
+    inputs = inputs or (PRESETS["fp8_group128"] if in_blocks else None)
+    format = format or ("fp8" if in_blocks and inputs == PRESETS["fp8_group128"] else "compressed-tensors")
     if format not in get_args(FileFormat):
         raise ValueError(f"format is {format!r}; it must be {' or '.join(map(repr, get_args(FileFormat)))}")
-    if format == "fp8" and not (blocks and inputs == PRESETS["fp8_group128"]):
+    if format == "fp8" and not (in_blocks and inputs == PRESETS["fp8_group128"]):
         raise ValueError(
             "the fp8 format holds fp8_block128 weights for fp8_group128 activations, and no others"
         )

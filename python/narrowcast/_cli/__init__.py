@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from narrowcast._cli import bench, convert, info, tune, verify
-from narrowcast._library import native
+from narrowcast._core.library import native
 
 
 def make_parser() -> argparse.ArgumentParser:

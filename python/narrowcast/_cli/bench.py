@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from narrowcast._bench import products, quantizers
 from narrowcast._cli.options import default_device, device, two_sizes
-from narrowcast._shapes import DECODE, LAYERS, PREFILL
+from narrowcast._tools.bench import products, quantizers
+from narrowcast._tools.shapes import DECODE, LAYERS, PREFILL
 
 _shape = two_sizes(
     "a shape such as 16x4096, with K a multiple of 128", lambda m, k: m * k > 0 and k % 128 == 0

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from narrowcast._checkpoint import FileFormat, convert
 from narrowcast._cli.options import device
-from narrowcast._scheme import PRESETS, label
+from narrowcast._core.scheme import PRESETS, label
 
 
 def _size(text: str) -> int:

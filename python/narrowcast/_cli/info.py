@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from narrowcast import _table
-from narrowcast._library import mismatch, native
+from narrowcast._core import tuning_table
+from narrowcast._core.library import mismatch, native
 
 
 def add_arguments(_: argparse.ArgumentParser) -> None:
@@ -29,9 +29,9 @@ def _gpu(index: int) -> str:
 
 
 def _tuning() -> str:
-    path = _table.default_path()
+    path = tuning_table.default_path()
     try:
-        return f"{len(_table.read(path)['entries'])} entries in {path}"
+        return f"{len(tuning_table.read(path)['entries'])} entries in {path}"
     except ValueError as error:
         return str(error)
 

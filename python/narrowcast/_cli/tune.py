@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from narrowcast import _table
 from narrowcast._cli.options import two_sizes
-from narrowcast._layout import CODE_DTYPES
-from narrowcast._scheme import PRESETS
-from narrowcast._tune import tune
+from narrowcast._core import tuning_table
+from narrowcast._core.layouts import CODE_DTYPES
+from narrowcast._core.scheme import PRESETS
+from narrowcast._tools.tune import tune
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _OUT_DTYPES = {
@@ -48,7 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out-dtype", choices=_OUT_DTYPES, help="(default: that of 16-bit activations, or else bf16)")
     add("--fast-accum", action="store_true", help="tune products that pass fast_accum=True")
     add("--device", default="cuda", help="as in cuda:1")
-    add("--table", type=Path, default=_table.default_path(), metavar="FILE", help="(default: %(default)s)")
+    add(
+        "--table",
+        type=Path,
+        default=tuning_table.default_path(),
+        metavar="FILE",
+        help="(default: %(default)s)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -6,9 +6,9 @@ import torch
 from tqdm import tqdm
 
 from narrowcast._cli.options import default_device, device
-from narrowcast._library import native
-from narrowcast._verify import products, quantizers
-from narrowcast._verify.check import Check, Outcome
+from narrowcast._core.library import native
+from narrowcast._tools.verify import products, quantizers
+from narrowcast._tools.verify.check import Check, Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import narrowcast as nc
-from narrowcast._checks import check_float_dtype, describe
-from narrowcast._layout import CODE_DTYPES, FLOAT_DTYPES, PACKED_FORMATS, scale_layout
+from narrowcast._core.checks import check_float_dtype, describe
+from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, PACKED_FORMATS, scale_layout
 from narrowcast.compat._keywords import also_spelt
 
 Quantizer = Callable[..., tuple[Tensor, Tensor | None]]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import narrowcast as nc
-from narrowcast._checks import check_values, describe
+from narrowcast._core.checks import check_values, describe
 from narrowcast.compat._keywords import also_spelt
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import narrowcast as nc
-from narrowcast._checks import check_values, describe
-from narrowcast._scheme import GROUP_SIZES
+from narrowcast._core.checks import check_values, describe
+from narrowcast._core.scheme import GROUP_SIZES
 from narrowcast.compat import _npu_scales
 from narrowcast.compat._keywords import also_spelt
 

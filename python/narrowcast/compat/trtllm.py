@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import narrowcast as nc
-from narrowcast._checks import as_tensor, check_values, describe
-from narrowcast._layout import scale_layout
+from narrowcast._core.checks import as_tensor, check_values, describe
+from narrowcast._core.layouts import scale_layout
 from narrowcast.compat._keywords import also_spelt
 
 _SCALE_FORMATS: dict[torch.dtype, Any] = {

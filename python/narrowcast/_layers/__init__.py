@@ -1,0 +1,1 @@
+"""Quantized layers, and how they take the place of a model's float ones."""

@@ -1,0 +1,69 @@
+"""Swaps a model's linear layers for quantized ones."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from narrowcast._core.checks import check_values, describe
+from narrowcast._core.scheme import Scheme, as_scheme
+from narrowcast._functions.quantize import amax
+from narrowcast._layers.choice import choose, warn_if_little
+from narrowcast._layers.linear import Linear, check_schemes, float_weight
+from narrowcast._layers.swap import accept_older_state_dicts, swap_named
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    model: Model,
+    weights: str | Scheme,
+    activations: str | Scheme | None = None,
+    skip: str | Iterable[str] = ("lm_head",),
+) -> Model:
+    """Replaces each `nn.Linear` and `Conv1D` in `model` by a `narrowcast.Linear`, and returns `model`.
+
+    Layers that the model needs as floats stay so; docs/models.md lists them.
+
+    Args:
+        activations: how each layer quantizes its input. Without it the layers are weight-only.
+        skip: modules to leave, with all inside them: whole parts of their dotted names, with * and ?.
+            It replaces the default, so name `lm_head` in it too.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is {describe(model)}; it must be an nn.Module")
+    of, inputs = as_scheme(weights), None if activations is None else as_scheme(activations)
+    check_schemes(of, inputs)
+    choice = choose(model, skip)
+    if not choice.quantized and not choice.spared:
+        raise ValueError(
+            "the model holds no nn.Linear or Conv1D that is not skipped and has the usual forward; "
+            "for a lone layer or a subclass use Linear.from_float"
+        )
+    # A layer that has several names stays one layer.
+    aliases: dict[int, list[str]] = {}
+    for name in choice.quantized:
+        aliases.setdefault(id(choice.quantized[name]), []).append(name)
+    # All of them first, so that a refusal leaves the model as it was.
+    for name, *_ in aliases.values():
+        finite_amax(f"{name}.weight", float_weight(choice.quantized[name]))
+    warn_if_little(model, choice.quantized.values(), choice.exempt.values())
+    accept_older_state_dicts(model, choice, of, inputs)
+    # Each float layer is freed as soon as it is replaced.
+    choice.quantized.clear()
+    for names in aliases.values():
+        layer = Linear.from_float(model.get_submodule(names[0]), of, inputs)
+        for name in names:
+            swap_named(model, name, layer)
+    return model
+
+
+def finite_amax(name: str, weight: Tensor) -> Tensor:
+    """Refuses a weight that cannot be quantized."""
+    check_values(name, weight)
+    if weight.is_meta:
+        raise ValueError(f"{name} is on the meta device; load the weights first, with no offloading")
+    if not (largest := amax(weight)).isfinite():
+        held = "NaN" if largest.isnan() else "infinity"
+        raise ValueError(f"{name} holds {held}, and cannot be quantized; repair or skip that layer")
+    return largest

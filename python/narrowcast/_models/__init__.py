@@ -1,1 +1,0 @@
-"""Layers inside a model: which are quantized, and how they take a float layer's place."""

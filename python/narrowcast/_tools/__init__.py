@@ -1,0 +1,1 @@
+"""The tuner, the benchmarks and the check of a GPU."""
