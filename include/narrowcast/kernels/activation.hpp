@@ -65,18 +65,13 @@ NC_DEVICE void activate(Activation activation, const SwiGlu& swiglu, float (&val
   }
 }
 
-// Multiplies activated gates by their up projections.
+// Turns up projections into what multiplies the activated gates. Only a SwiGLU changes them.
 template <int N>
-NC_DEVICE void multiply_by_up(Activation activation, const SwiGlu& swiglu, const float (&up)[N],
-                              float (&gates)[N]) {
-  if (activation == Activation::swiglu) [[unlikely]] {
-    NC_UNROLL
-    for (int i = 0; i < N; ++i)
-      gates[i] *= formats::smaller(formats::larger(up[i], -swiglu.limit), swiglu.limit) + swiglu.up_offset;
-  } else {
-    NC_UNROLL
-    for (int i = 0; i < N; ++i) gates[i] *= up[i];
-  }
+NC_DEVICE void adjust_up(Activation activation, const SwiGlu& swiglu, float (&up)[N]) {
+  if (activation != Activation::swiglu) return;
+  NC_UNROLL
+  for (float& value : up)
+    value = formats::smaller(formats::larger(value, -swiglu.limit), swiglu.limit) + swiglu.up_offset;
 }
 
 }  // namespace narrowcast::kernels

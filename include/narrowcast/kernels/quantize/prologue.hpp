@@ -64,12 +64,15 @@ NC_DEVICE PackOf<R> load_gated(const problem::Source& x, const Slot& slot) {
   const auto gates = load_values<R>(slot.values, x.dtype, slot.count);
   const auto ups = load_values<R>(slot.values + uint64_t{x.columns} * size_of(x.dtype), x.dtype, slot.count);
   Chunk gate = gates.chunk(0);
+  Chunk up = ups.chunk(0);
   if (x.activation == Activation::silu) [[likely]] {
     activate(Activation::silu, {}, gate.value);
   } else {
     activate(x.activation, x.swiglu, gate.value);
+    adjust_up(x.activation, x.swiglu, up.value);
   }
-  multiply_by_up(x.activation, x.swiglu, ups.chunk(0).value, gate.value);
+  NC_UNROLL
+  for (int i = 0; i < kChunk; ++i) gate.value[i] *= up.value[i];
   return finish_prologue<R>(x, slot, gate);
 }
 

@@ -58,7 +58,9 @@ NC_DEVICE void finish_values(const problem::Linear& problem, float (&values)[N],
     if (problem.gated) {
       float up[N];
       project(UpProjection{}, up);
-      multiply_by_up(problem.activation, problem.swiglu, up, values);
+      adjust_up(problem.activation, problem.swiglu, up);
+      NC_UNROLL
+      for (int i = 0; i < N; ++i) values[i] *= up[i];
     }
     if (size_of(problem.out_dtype) != 1) return;
     NC_UNROLL
