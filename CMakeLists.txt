@@ -23,11 +23,13 @@ include(cmake/targets.cmake)
 add_library(narrowcast_core OBJECT
   src/api/arguments.cpp
   src/api/elementwise.cpp
+  src/api/experts.cpp
   src/api/geometry.cpp
   src/api/linear.cpp
   src/api/operand.cpp
   src/api/prepack.cpp
   src/api/quantize.cpp
+  src/api/routing.cpp
   src/api/scheme.cpp
   src/api/tuning.cpp
   src/cpu_ref/elementwise.cpp
@@ -35,12 +37,14 @@ add_library(narrowcast_core OBJECT
   src/cpu_ref/prepack.cpp
   src/cpu_ref/prologue.cpp
   src/cpu_ref/quantize.cpp
+  src/cpu_ref/routing.cpp
   src/cpu_ref/scales.cpp
   src/gpu/backend.cpp
   src/matmul/families.cpp
   src/matmul/planner.cpp
   src/matmul/run.cpp
   src/plan/elementwise.cpp
+  src/plan/experts.cpp
   src/plan/quantize.cpp
   src/plan/quantize_args.cpp
   src/plan/select.cpp)

@@ -44,6 +44,8 @@ MATRIX: dict[str, tuple[str | None, ...]] = {
     "gfx1201": (None, None, None),
 }
 
+WIDE_LOAD = r"LDG\.E\.128|global_load_(dwordx4|b128)"
+
 
 @dataclasses.dataclass
 class Kernel:
@@ -88,7 +90,7 @@ def hip_kernels(library: Path, llvm_suffix: str) -> Iterator[Kernel]:
 
 
 def matmul_faults(kernel: Kernel) -> Iterator[str]:
-    if "sm90_linear" in kernel.name:
+    if re.search("sm90_(grouped_)?linear", kernel.name):
         # The assembler waits after each product if it thinks that their registers are misused.
         products = re.findall(r"GMMA\..*", kernel.code)
         if not products or 4 * sum("gsb0" in product for product in products) > len(products):
@@ -115,6 +117,10 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if re.search("kernels::(sm90::|general::|prepack_weight)", kernel.name):
         yield from matmul_faults(kernel)
         return
+    if re.search("kernels::(route_tokens|sort_slots|spread_scales|combine_rows)", kernel.name):
+        if re.search(r"combine_rows<\([\w:]+\)[1-9]", kernel.name) and not has(WIDE_LOAD):
+            yield "has no 16-byte load"
+        return
     recipe = re.search(r"::(\w+)<.*Recipe<\d+, \d+, \([\w:]+\)(\d+), \([\w:]+\)(\d+)", kernel.name)
     if recipe is None:
         yield "has a name that does not show its recipe"
@@ -130,7 +136,7 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if family == "dequantize":
         if not has(r"STG\.E\.128|global_store_(dwordx4|b128)"):
             yield "has no 16-byte store"
-    elif not has(r"LDG\.E\.128|global_load_(dwordx4|b128)"):
+    elif not has(WIDE_LOAD):
         yield "has no 16-byte load"
     native = NATIVE[kernel.target].get(format)
     if native and family != "partial_maxima" and not has(native[family == "dequantize"]):

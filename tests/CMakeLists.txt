@@ -3,6 +3,7 @@ find_package(GTest REQUIRED)
 # One suite, linked once with the real runtime and once with the simulator.
 add_library(narrowcast_suite OBJECT
   cpp/bad_input_test.cpp
+  cpp/experts_test.cpp
   cpp/fused_test.cpp
   cpp/fuzz_test.cpp
   cpp/fuzzer.cpp

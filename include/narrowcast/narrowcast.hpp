@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrowcast/context.hpp"
+#include "narrowcast/experts.hpp"
 #include "narrowcast/linear.hpp"
 #include "narrowcast/operations.hpp"
 #include "narrowcast/prepack.hpp"

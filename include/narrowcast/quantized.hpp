@@ -8,6 +8,8 @@
 
 namespace narrowcast {
 
+// A weight [E, N, K] may have a per-tensor or global scale for each of its matrices, of shape [E]. Products,
+// `prepack` and `unpack` take those.
 struct QuantizedView {
   Scheme scheme{};
   Dims shape{};  // of the values; two 4-bit codes share a byte of `data`

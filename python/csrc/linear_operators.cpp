@@ -1,4 +1,4 @@
-// The private operators under linear and gated_linear. narrowcast/_core/ops.py has their fake kernels.
+// The private operators under the dense and grouped products. narrowcast/_core/ops.py has their fake kernels.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>
@@ -7,8 +7,7 @@
 
 #include "api/geometry.hpp"
 #include "narrowcast/narrowcast.hpp"
-#include "python/csrc/prepacked.hpp"
-#include "python/csrc/quantized_arguments.hpp"
+#include "python/csrc/factor_arguments.hpp"
 #include "python/csrc/swiglu.hpp"
 #include "python/csrc/tuning.hpp"
 
@@ -17,38 +16,6 @@ namespace {
 
 // From here on a product's time hides the cost of prepacking its weight.
 constexpr int64_t kRowsToPrepackFor = 129;
-
-// As NC_QUANTIZED_SCHEMA, but a bare tensor has no scale, and an absent factor no data. A prepacked weight
-// has its bytes for data, and its shape tensor for a scale.
-#define NC_FACTOR_SCHEMA(name)                                                                      \
-  "Tensor? " name ", Tensor? " name "_scale, int " name "_scheme, bool " name "_odd, Tensor? " name \
-  "_zero_point, Tensor? " name "_global_scale, Tensor? " name "_offset, "
-
-struct FactorArguments {
-  Maybe data;
-  Maybe scale;
-  int64_t scheme;
-  bool odd;
-  Maybe zero_point;
-  Maybe global_scale;
-  Maybe offset;
-
-  const Tensor& tensor() const {
-    if (!data) refuse("an operand is missing");
-    return *data;
-  }
-
-  Factor factor(Call& call, const api::PartNames& names, bool may_be_transposed) const {
-    TensorView codes = call.view(names.data, tensor());
-    if (scale && codes.shape.rank() == 1 && scale->dim() > 2)
-      return prepacked_view(call, tensor(), *scale, scheme);
-    if (!may_be_transposed || formats::is_packed(scheme_of(scheme).format) || !api::is_transposed(codes))
-      codes = call.rows(names.data, tensor());
-    if (!scale) return codes;
-    return QuantizedArguments{tensor(), *scale, scheme, odd, zero_point, global_scale, offset}.view(
-        call, names, codes);
-  }
-};
 
 // `epilogue` holds the output's DType, the Activation and fast_accum, in four bits each.
 #define NC_PRODUCT_SCHEMA                                                                             \
@@ -73,11 +40,11 @@ struct OptionArguments {
   double up_offset = 0;
 
   LinearOptions options(Call& call) const {
-    return {.bias = call.laid_out("bias", bias, {}),
+    return {.bias = call.bias("bias", bias),
             .activation = static_cast<Activation>(epilogue >> 4 & 0xF),
             .scale = static_cast<float>(scale),
             .fast_accum = (epilogue >> 8 & 1) != 0,
-            .bias_up = call.laid_out("bias_up", bias_up, {}),
+            .bias_up = call.bias("bias_up", bias_up),
             .scale_up = static_cast<float>(scale_up),
             .out_scale = call.laid_out("out_scale", out_scale, {}),
             .out_offset = call.laid_out("out_offset", out_offset, {}),
@@ -88,23 +55,39 @@ struct OptionArguments {
   }
 };
 
+#define NC_SEGMENTS_SCHEMA "Tensor starts, Tensor counts, Tensor? sources, float fill, "
+
+struct SegmentArguments {
+  const Tensor& starts;
+  const Tensor& counts;
+  Maybe sources;
+  double fill;
+
+  SegmentsView view(Call& call) const {
+    return {.starts = call.laid_out("segments.starts", starts, {}),
+            .counts = call.laid_out("segments.counts", counts, {}),
+            .sources = call.laid_out("segments.sources", sources, {}),
+            .fill = static_cast<float>(fill)};
+  }
+};
+
 class Product {
  public:
-  // With quantized activations, copying a transposed weight costs less than the kernel that could read it.
   Product(const FactorArguments& a, const FactorArguments& w, const FactorArguments& up,
-          const OptionArguments& options)
+          const OptionArguments& options, const std::optional<SegmentArguments>& segments = {})
       : call_(a.tensor()),
-        a_(a.factor(call_, api::kActivationNames, false)),
-        w_(w.factor(call_, up.data ? api::kGateNames : api::kWeightNames, size_of(a_.view.data.dtype) > 1)),
+        a_(a.factor(call_, api::kActivationNames, Use::input)),
+        w_(w.factor(call_, up.data ? api::kGateNames : api::kWeightNames, weight_use())),
         options_(options.options(call_)),
         out_dtype_(static_cast<DType>(options.epilogue & 0xF)) {
-    if (up.data) up_ = up.factor(call_, api::kUpNames, size_of(a_.view.data.dtype) > 1);
+    if (up.data) up_ = up.factor(call_, api::kUpNames, weight_use());
+    if (segments) segments_ = segments->view(call_);
     if (size_of(a_.view.data.dtype) == 2) prepare_weight_only(a.tensor());
   }
 
   Tensor allocate_and_run() {
     if (out_dtype_ == DType::none || name(out_dtype_).empty()) refuse("out_dtype is no type");
-    const Dims shape = linear_shape(a_, w_);
+    const Dims shape = segments_ ? grouped_linear_shape(a_, w_, *segments_) : linear_shape(a_, w_);
     const Tensor out = call_.allocate({out_dtype_, shape, contiguous_strides(shape)});
     run(out);
     return out;
@@ -113,8 +96,12 @@ class Product {
   void run(const Tensor& tensor) {
     const TensorView out = call_.output_rows("out", tensor);
     const auto table = InstalledTable::get();
-    Context context = call_.context(linear_workspace_size(a_, w_));
+    Context context = call_.context(segments_ ? 0 : linear_workspace_size(a_, w_));
     context.tuning = table.get();
+    if (segments_) {
+      return call_.finish(up_ ? grouped_gated_linear(context, a_, w_, *up_, *segments_, out, options_)
+                              : grouped_linear(context, a_, w_, *segments_, out, options_));
+    }
     call_.finish(up_ ? gated_linear(context, a_, w_, *up_, out, options_)
                      : linear(context, a_, w_, out, options_));
   }
@@ -122,15 +109,21 @@ class Product {
   // Lines: the device's name, the types, and then each plan.
   std::string survey(const Tensor& out) {
     LinearSurvey result;
-    raise_on_error(survey_linear(call_.context(), a_, w_, up_ ? &*up_ : nullptr,
-                                 call_.output_rows("out", out), options_, result));
+    const Factor* up = up_ ? &*up_ : nullptr;
+    const TensorView view = call_.output_rows("out", out);
+    raise_on_error(
+        segments_ ? survey_grouped_linear(call_.context(), a_, w_, up, *segments_, view, options_, result)
+                  : survey_linear(call_.context(), a_, w_, up, view, options_, result));
     std::string lines = result.key.device + "\n" + result.key.types;
     for (const LinearPlan& plan : result.plans) lines.append("\n").append(name(plan));
     return lines;
   }
 
  private:
+  Use weight_use() const { return size_of(a_.view.data.dtype) > 1 ? Use::weight_only : Use::weight; }
+
   // Prepacks plain weights for the time of the call where that pays, and aligns the rows for those kernels.
+  // Experts are too large to copy.
   void prepare_weight_only(const Tensor& a) {
     const Dims shape = linear_shape(a_, w_);
     if (api::element_count(shape) == 0 || w_.view.shape.back() == 0) return;
@@ -139,7 +132,7 @@ class Product {
     const auto alike = [&](const Factor& up) {
       return can_prepack(up) && up.view.shape == w_.view.shape && up.view.scheme == w_.view.scheme;
     };
-    if (many_rows && can_prepack(w_) && alike(up_.value_or(w_))) {
+    if (many_rows && !segments_ && can_prepack(w_) && alike(up_.value_or(w_))) {
       for (Factor* w : {&w_, up_ ? &*up_ : nullptr}) {
         PrepackedView view;
         if (w == nullptr) continue;
@@ -163,6 +156,7 @@ class Product {
   Factor a_;
   Factor w_;
   std::optional<Factor> up_;
+  std::optional<SegmentsView> segments_;
   LinearOptions options_;
   DType out_dtype_;
 };
@@ -183,12 +177,29 @@ struct WithFactors {
     static std::string survey(const Tensor& out, Parts... a, Parts... w, Parts... up, Options... options) {
       return Product({a...}, {w...}, {up...}, {options...}).survey(out);
     }
+
+    static Tensor grouped(const Tensor& starts, const Tensor& counts, Maybe sources, double fill, Parts... a,
+                          Parts... w, Parts... up, Options... options) {
+      return Product({a...}, {w...}, {up...}, {options...}, {{starts, counts, sources, fill}})
+          .allocate_and_run();
+    }
+
+    static void grouped_mutating(const Tensor& out, const Tensor& starts, const Tensor& counts, Maybe sources,
+                                 double fill, Parts... a, Parts... w, Parts... up, Options... options) {
+      Product({a...}, {w...}, {up...}, {options...}, {{starts, counts, sources, fill}}).run(out);
+    }
+
+    static std::string grouped_survey(const Tensor& out, const Tensor& starts, const Tensor& counts,
+                                      Maybe sources, double fill, Parts... a, Parts... w, Parts... up,
+                                      Options... options) {
+      return Product({a...}, {w...}, {up...}, {options...}, {{starts, counts, sources, fill}}).survey(out);
+    }
   };
 };
 
 template <class... More>
-using LinearWith = WithFactors<Maybe, Maybe, int64_t, bool, Maybe, Maybe, Maybe>::Operators<
-    int64_t, Maybe, Maybe, Maybe, Maybe, double, double, double, double, More...>;
+using LinearWith = WithFactorParts<WithFactors>::Operators<int64_t, Maybe, Maybe, Maybe, Maybe, double,
+                                                           double, double, double, More...>;
 using Linear = LinearWith<>;
 using SwiGluLinear = LinearWith<double, Number, double>;
 
@@ -210,11 +221,16 @@ Tensor prepack_operator(const Tensor& data, const Tensor& scale, int64_t scheme,
       call, QuantizedArguments{data, scale, scheme, odd, zero_point, global_scale, offset}.view(call), view);
 }
 
-// Returns the codes and the scale, and then any zero point, global scale and offset.
+// Returns the codes and the scale, and then any zero point, global scale and offset. With `Stacked`, each
+// matrix gets its own per-tensor or global scale.
+template <bool Stacked>
 std::vector<Tensor> unpack_operator(const Tensor& bytes, const Tensor& shape_tensor, int64_t scheme) {
   Call call(bytes);
   const PrepackedView w = prepacked_view(call, bytes, shape_tensor, scheme);
-  const QuantizedLayout layout = checked_layout(w.shape, w.scheme);
+  QuantizedLayout layout = checked_layout(w.shape, w.scheme);
+  if (Stacked && w.scheme.block == Block::tensor())
+    layout.scale.shape = layout.zero_point.shape = {w.shape[0]};
+  if (Stacked) layout.global_scale.shape = {w.shape[0]};
   std::vector<Tensor> parts;
   const QuantizedView out{w.scheme,
                           w.shape,
@@ -229,13 +245,17 @@ std::vector<Tensor> unpack_operator(const Tensor& bytes, const Tensor& shape_ten
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("prepack", TORCH_BOX(&prepack_operator));
-  library.impl("unpack", TORCH_BOX(&unpack_operator));
+  library.impl("unpack", TORCH_BOX(&unpack_operator<false>));
+  library.impl("unpack_stacked", TORCH_BOX(&unpack_operator<true>));
   library.impl("linear", TORCH_BOX(&Linear::allocating));
   library.impl("linear_plain", TORCH_BOX(&linear_plain));
   library.impl("linear_out", TORCH_BOX(&Linear::mutating));
   library.impl("swiglu_linear", TORCH_BOX(&SwiGluLinear::allocating));
   library.impl("swiglu_linear_out", TORCH_BOX(&SwiGluLinear::mutating));
   library.impl("linear_survey", TORCH_BOX(&Linear::survey));
+  library.impl("grouped_linear", TORCH_BOX(&SwiGluLinear::grouped));
+  library.impl("grouped_linear_out", TORCH_BOX(&SwiGluLinear::grouped_mutating));
+  library.impl("grouped_linear_survey", TORCH_BOX(&Linear::grouped_survey));
 }
 
 }  // namespace
@@ -243,6 +263,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
   library.def("prepack(" NC_QUANTIZED_SCHEMA ") -> Tensor");
   library.def("unpack(Tensor bytes, Tensor outline, int scheme) -> Tensor[]");
+  library.def("unpack_stacked(Tensor bytes, Tensor shape_tensor, int scheme) -> Tensor[]");
   library.def("linear(" NC_PRODUCT_SCHEMA ") -> Tensor");
   library.def(
       "linear_plain(Tensor? a, Tensor? a_scale, int a_scheme, Tensor? w, Tensor? w_scale, int w_scheme, "
@@ -251,6 +272,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
   library.def("swiglu_linear(" NC_PRODUCT_SCHEMA NC_SWIGLU_SCHEMA ") -> Tensor");
   library.def("swiglu_linear_out(Tensor(a!) out, " NC_PRODUCT_SCHEMA NC_SWIGLU_SCHEMA ") -> ()");
   library.def("linear_survey(Tensor out, " NC_PRODUCT_SCHEMA ") -> str");
+  library.def("grouped_linear(" NC_SEGMENTS_SCHEMA NC_PRODUCT_SCHEMA NC_SWIGLU_SCHEMA ") -> Tensor");
+  library.def("grouped_linear_out(Tensor(a!) out, " NC_SEGMENTS_SCHEMA NC_PRODUCT_SCHEMA NC_SWIGLU_SCHEMA
+              ") -> ()");
+  library.def("grouped_linear_survey(Tensor out, " NC_SEGMENTS_SCHEMA NC_PRODUCT_SCHEMA ") -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowcast, CPU, library) { register_kernels(library); }

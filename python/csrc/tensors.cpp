@@ -1,5 +1,7 @@
 #include "python/csrc/tensors.hpp"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 #include <array>
 #include <string>
@@ -51,13 +53,17 @@ Call::Call(const Tensor& first)
   if (torch::stable::accelerator::getCurrentDeviceIndex() != device_index_) guard_.emplace(device_index_);
 }
 
-TensorView Call::view(std::string_view name, const Tensor& tensor) const {
+void Call::check_device(std::string_view name, const Tensor& tensor) const {
   const int32_t type = get(aoti_torch_get_device_type, tensor);
   const int32_t index = get(aoti_torch_get_device_index, tensor);
   if (type != device_type_ || (type != aoti_torch_device_type_cpu() && index != device_index_)) {
     refuse(std::string(name) + " is on " + device_name(type, index) + ", and the input on " +
            device_name(device_type_, device_index_) + "; move them to one device");
   }
+}
+
+TensorView Call::view(std::string_view name, const Tensor& tensor) const {
+  check_device(name, tensor);
   const auto& dtypes = torch_dtypes();
   const auto* const dtype = std::ranges::find(dtypes, get(aoti_torch_get_dtype, tensor));
   if (dtype == dtypes.end()) {
@@ -120,6 +126,25 @@ TensorView Call::laid_out(std::string_view name, const MaybeTensor& tensor, cons
   return direct;
 }
 
+TensorView Call::bias(std::string_view name, const MaybeTensor& tensor) {
+  return tensor && tensor->dim() == 2 && tensor->size(0) > 1 && tensor->size(1) > 1
+             ? rows(name, *tensor)
+             : laid_out(name, tensor, {});
+}
+
+ExpertIds Call::ids(const Tensor& tensor) {
+  check_device("ids", tensor);
+  const int32_t dtype = get(aoti_torch_get_dtype, tensor);
+  if (tensor.dim() != 2 || (dtype != aoti_torch_dtype_int32() && dtype != aoti_torch_dtype_int64()))
+    refuse("ids must be [T, k], in int32 or int64");
+  const void* data =
+      get(aoti_torch_get_data_ptr,
+          tensor.is_contiguous() ? tensor : temporaries_.emplace_back(torch::stable::contiguous(tensor)));
+  if (dtype == aoti_torch_dtype_int32())
+    return {static_cast<const int32_t*>(data), tensor.size(0), tensor.size(1)};
+  return {static_cast<const int64_t*>(data), tensor.size(0), tensor.size(1)};
+}
+
 Tensor Call::allocate(const TensorLayout& layout) const {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(layout.shape.rank(), layout.shape.begin(), layout.strides.begin(),
@@ -137,13 +162,15 @@ TensorView Call::allocate(const TensorLayout& layout, std::vector<Tensor>& outpu
 }
 
 Context Call::context(size_t workspace_bytes) {
+  Context context;
   if (device_type_ == aoti_torch_device_type_cpu()) {
-    return {.parallel_for = [](int64_t count, int64_t grain, ParallelFunc body, void* state) {
+    context.parallel_for = [](int64_t count, int64_t grain, ParallelFunc body, void* state) {
       TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, body, state));
-    }};
+    };
+  } else {
+    context.device = Device::gpu(device_index_);
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index_, &context.stream));
   }
-  Context context{.device = Device::gpu(device_index_)};
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index_, &context.stream));
   if (workspace_bytes > 0) {
     // From torch's allocator on every call, so that no two streams or graphs share it.
     const TensorView memory =

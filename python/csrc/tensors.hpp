@@ -37,6 +37,12 @@ class Call {
   // A view with these strides, of a copy if need be. Any other mismatch is the library's to report.
   TensorView laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout);
 
+  // One of [N] is made dense, and one of [E, N] gets rows.
+  TensorView bias(std::string_view name, const MaybeTensor& tensor);
+
+  // Of a contiguous copy, if need be.
+  ExpertIds ids(const Tensor& tensor);
+
   // Adds a new tensor to `outputs`, unless the layout is absent.
   TensorView allocate(const TensorLayout& layout, std::vector<Tensor>& outputs) const;
   Tensor allocate(const TensorLayout& layout) const;
@@ -47,6 +53,7 @@ class Call {
   void finish(const Status& status);
 
  private:
+  void check_device(std::string_view name, const Tensor& tensor) const;
   const Tensor& copy_of(const Tensor& tensor, const TensorLayout& layout);
 
   int32_t device_type_ = 0;

@@ -12,8 +12,11 @@ from narrowcast._core.scheme import PRESETS, Scheme, scheme
 from narrowcast._core.tuning_table import TuningWarning, load_tuning
 from narrowcast._functions.distributed import quantize_shard
 from narrowcast._functions.fused import gated_quantize, rms_norm_quantize
+from narrowcast._functions.grouped import grouped_gated_linear, grouped_linear, stack
 from narrowcast._functions.linear import gated_linear, linear
 from narrowcast._functions.quantize import amax, cast, dequantize, native_fp8, quantize
+from narrowcast._functions.routing import Segments, combine, route, sort_by_expert
+from narrowcast._layers.experts import Experts
 from narrowcast._layers.linear import Linear
 from narrowcast._layers.model import quantize_model
 from narrowcast._tools.tune import Tuned, tune
@@ -24,19 +27,24 @@ __all__ = [
     "PRESETS",
     "Conversion",
     "ConvertedLayer",
+    "Experts",
     "Linear",
     "Prepacked",
     "Quantized",
     "Scheme",
+    "Segments",
     "SwiGLU",
     "Tuned",
     "TuningWarning",
     "amax",
     "cast",
+    "combine",
     "convert",
     "dequantize",
     "gated_linear",
     "gated_quantize",
+    "grouped_gated_linear",
+    "grouped_linear",
     "linear",
     "load",
     "load_tuning",
@@ -46,7 +54,10 @@ __all__ = [
     "quantize_model",
     "quantize_shard",
     "rms_norm_quantize",
+    "route",
     "scheme",
+    "sort_by_expert",
+    "stack",
     "tune",
 ]
 

@@ -47,6 +47,13 @@ bool Arguments::check_type(std::string_view name, const TensorView& view, DType 
   return false;
 }
 
+bool Arguments::check_type_and_shape(std::string_view name, const TensorView& view,
+                                     const TensorLayout& expected) {
+  if (check_type(name, view, expected.dtype) && view.shape != expected.shape)
+    fail(invalid(name, " has shape ", view.shape, "; it must have shape ", expected.shape));
+  return status_.ok() && expected.dtype != DType::none;
+}
+
 DType Arguments::float_type(std::string_view name, const TensorView& view) {
   if (!formats::holds_floats(view.dtype))
     fail(invalid(name, " is ", view.dtype, "; it must be fp32, fp16 or bf16"));
@@ -65,11 +72,7 @@ void Arguments::add(const Footprint& footprint, int alignment) {
 
 problem::Matrix Arguments::rows(std::string_view name, const TensorView& view, const TensorLayout& expected,
                                 Access access) {
-  if (!check_type(name, view, expected.dtype)) return {};
-  if (view.shape != expected.shape) {
-    fail(invalid(name, " has shape ", view.shape, "; it must have shape ", expected.shape));
-    return {};
-  }
+  if (!check_type_and_shape(name, view, expected)) return {};
   const int64_t columns = view.shape.back();
   const int64_t count = columns == 0 ? 0 : element_count(view.shape) / columns;
   const std::optional<int64_t> stride = row_stride(view);
@@ -91,6 +94,22 @@ problem::Matrix Arguments::rows(std::string_view name, const TensorView& view, c
        static_cast<uint64_t>(std::abs(row_bytes)), static_cast<uint64_t>(count), access},
       size);
   return {static_cast<std::byte*>(view.data), row_bytes};
+}
+
+problem::Matrix Arguments::matrices(std::string_view name, const TensorView& view,
+                                    const TensorLayout& expected) {
+  if (!check_type_and_shape(name, view, expected)) return {};
+  if (static_cast<double>(view.shape[0]) * static_cast<double>(view.strides[0]) +
+          static_cast<double>(view.shape[1]) * static_cast<double>(view.strides[1]) >
+      0x1p60) {
+    fail(invalid(name, " has strides ", view.strides, ", which reach past any memory"));
+    return {};
+  }
+  add({.name = name,
+       .begin = reinterpret_cast<uintptr_t>(view.data),
+       .width = TensorLayout{view.dtype, view.shape, view.strides}.bytes()},
+      size_of(view.dtype));
+  return {static_cast<std::byte*>(view.data), view.strides[1] * size_of(view.dtype)};
 }
 
 problem::Matrix Arguments::float_rows(std::string_view name, const TensorView& view, const Dims& shape,

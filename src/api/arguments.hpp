@@ -43,6 +43,9 @@ class Arguments {
                        Access access);
   problem::Matrix float_rows(std::string_view name, const TensorView& view, const Dims& shape, Access access);
 
+  // The first matrix of an input that `has_matrices_apart`.
+  problem::Matrix matrices(std::string_view name, const TensorView& view, const TensorLayout& expected);
+
   // Exactly the expected strides. The view must be absent where `expected` is.
   problem::Array array(std::string_view name, const TensorView& view, const TensorLayout& expected,
                        Access access);
@@ -75,11 +78,12 @@ class Arguments {
   };
 
   bool check_type(std::string_view name, const TensorView& view, DType expected);
+  bool check_type_and_shape(std::string_view name, const TensorView& view, const TensorLayout& expected);
   DType float_type(std::string_view name, const TensorView& view);
   void add(const Footprint& footprint, int alignment);
 
   Status status_;
-  std::array<Footprint, 18> footprints_;
+  std::array<Footprint, 21> footprints_;
   size_t count_ = 0;
 };
 

@@ -89,6 +89,12 @@ bool is_transposed(const TensorView& view) {
   return !view.has_rows() && row_stride(transposed(view)).value_or(0) != 0;
 }
 
+bool has_matrices_apart(const TensorView& view) {
+  const auto in_range = [](int64_t stride) { return stride >= 0 && stride < int64_t{1} << 40; };
+  return view.shape.rank() == 3 && view.strides.rank() == 3 && !view.has_rows() && view.strides[2] == 1 &&
+         std::ranges::all_of(view.strides, in_range);
+}
+
 }  // namespace api
 
 Dims contiguous_strides(const Dims& shape) {

@@ -31,6 +31,10 @@ TensorView transposed(TensorView view);
 // Whether the view has rows only once it is transposed.
 bool is_transposed(const TensorView& view);
 
+// Whether it is [E, N, K] with dense rows, but no one stride steps through them all. The halves of a joined
+// gate and up projection are like this.
+bool has_matrices_apart(const TensorView& view);
+
 inline int64_t element_count(const Dims& shape) {
   uint64_t count = 1;  // may wrap on the way to a size of zero
   for (const int64_t size : shape) count *= size;

@@ -10,8 +10,10 @@
 #include "api/linear_problem.hpp"
 #include "api/message.hpp"
 #include "api/operand.hpp"
+#include "api/routing.hpp"
 #include "cpu_ref/reference.hpp"
 #include "matmul/run.hpp"
+#include "narrowcast/experts.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "narrowcast/problem/linear.hpp"
 
@@ -63,16 +65,22 @@ bool alike(const Factor& gate, const Factor& up) {
 class LinearCall {
  public:
   LinearCall(const Factor& a, const Factor& w, const Factor* w_up, const TensorView& out,
-             const LinearOptions& options)
-      : a_(a), w_(w), w_up_(w_up), out_(out), options_(options) {}
+             const LinearOptions& options, const SegmentsView* segments = nullptr)
+      : a_(a), w_(w), w_up_(w_up), out_(out), options_(options), segments_(segments) {}
 
   Status run(const Context& context) {
     NC_RETURN_IF_ERROR(reduce());
-    if (context.device.is_gpu()) arguments_.workspace(context.workspace, linear_workspace_size(a_, w_));
+    if (context.device.is_gpu() && !problem_.grouped)
+      arguments_.workspace(context.workspace, linear_workspace_size(a_, w_));
     NC_RETURN_IF_ERROR(arguments_.finish());
-    if (context.device.is_gpu()) return matmul::run(context, problem_, options_.plan);
-    cpu_ref::run(context, problem_);
-    return {};
+    return api::multiply(context, problem_, options_.plan);
+  }
+
+  Status survey(const Context& context, LinearSurvey& result) {
+    NC_RETURN_IF_ERROR(reduce());
+    NC_RETURN_IF_ERROR(arguments_.finish());
+    result = {};
+    return context.device.is_gpu() ? matmul::survey(context, problem_, result) : Status();
   }
 
   Status check(problem::Linear& problem) {
@@ -86,7 +94,8 @@ class LinearCall {
     const std::string_view w_name = w_up_ != nullptr ? api::kGateNames.data : api::kWeightNames.data;
     NC_RETURN_IF_ERROR(validate(a_.view.shape, a_.view.scheme));
     NC_RETURN_IF_ERROR(validate(w_.view.shape, w_.view.scheme));
-    if (const char* why = misfit(a_, w_))
+    const bool ranks_fit = segments_ == nullptr || (a_.view.shape.rank() == 2 && w_.view.shape.rank() == 3);
+    if (const char* why = ranks_fit ? misfit(a_, w_) : "a grouped product takes [rows, K] and [E, N, K]")
       return invalid("a is ", describe(a_), ", and ", w_name, " is ", describe(w_), "; ", why);
     if (w_up_ != nullptr && !alike(w_, *w_up_)) {
       return invalid("w_gate is ", describe(w_), ", and w_up is ", describe(*w_up_),
@@ -102,26 +111,34 @@ class LinearCall {
     NC_RETURN_IF_ERROR(check_fit());
     const Dims& x = a_.view.shape;
     const Dims& y = w_.view.shape;
-    const Dims out_shape = linear_shape(a_, w_);
+    const Dims out_shape =
+        segments_ == nullptr ? linear_shape(a_, w_) : grouped_linear_shape(a_, w_, *segments_);
     NC_RETURN_IF_ERROR(validate(out_shape, Scheme{}));
 
-    // With one weight, a's matrices join into one, unless their scales' tiles would not line up.
-    const bool joined = y.rank() == 2 && a_.view.scheme.block != Block::tile();
-    problem_.batches = joined ? 1 : batch_count(out_shape);
-    problem_.m = matrix_rows(x) * (joined ? batch_count(x) : 1);
+    if (segments_ == nullptr) {
+      // With one weight, a's matrices join into one, unless their scales' tiles would not line up.
+      const bool joined = y.rank() == 2 && a_.view.scheme.block != Block::tile();
+      problem_.batches = joined ? 1 : batch_count(out_shape);
+      problem_.m = problem_.out_matrix_rows = matrix_rows(x) * (joined ? batch_count(x) : 1);
+    } else {
+      problem_.grouped = true;
+      problem_.batches = y[0];
+      problem_.m = out_shape[0];
+      problem_.segments =
+          api::segments(arguments_, *segments_, {.experts = y[0], .rows = out_shape[0], .input_rows = x[0]});
+    }
     problem_.n = matrix_rows(y);
     problem_.k = x.back();
     problem_.activation = options_.activation;
     problem_.swiglu = options_.swiglu;
     problem_.gated = w_up_ != nullptr;
     problem_.fast_accum = options_.fast_accum;
-    problem_.a = operand(api::kActivationNames, a_, false);
+    problem_.a = api::operand(arguments_, a_, {api::kActivationNames, false, problem_.batches > 1});
     if (problem_.gated) {
-      problem_.w[0] = {operand(api::kGateNames, w_, true), bias("bias_gate", options_.bias), options_.scale};
-      problem_.w[1] = {operand(api::kUpNames, *w_up_, true), bias("bias_up", options_.bias_up),
-                       options_.scale_up};
+      problem_.w[0] = weight(api::kGateNames, w_, "bias_gate", options_.bias, options_.scale);
+      problem_.w[1] = weight(api::kUpNames, *w_up_, "bias_up", options_.bias_up, options_.scale_up);
     } else {
-      problem_.w[0] = {operand(api::kWeightNames, w_, true), bias("bias", options_.bias), options_.scale};
+      problem_.w[0] = weight(api::kWeightNames, w_, "bias", options_.bias, options_.scale);
     }
     return reduce_output(out_shape);
   }
@@ -136,25 +153,34 @@ class LinearCall {
       }
     }
     problem_.out_dtype = out_.dtype;
-    problem_.out_matrix_rows = problem_.m;
     problem_.out = arguments_.rows("out", out_, {out_.dtype, shape}, Access::write);
     problem_.out_scale = channel_values("out_scale", options_.out_scale, options_.out_scale_value);
     problem_.out_offset = channel_values("out_offset", options_.out_offset, options_.out_offset_value);
     return {};
   }
 
-  problem::Operand operand(const PartNames& names, const Factor& factor, bool weight) {
-    return api::operand(arguments_, factor, {names, weight, problem_.batches > 1});
+  problem::Weight weight(const PartNames& names, const Factor& factor, std::string_view bias_name,
+                         const TensorView& bias, float multiplier) {
+    problem::Weight result{
+        api::operand(arguments_, factor, {names, true, problem_.batches > 1}), {}, multiplier};
+    if (bias.present() && problem_.grouped) {
+      const problem::Matrix rows =
+          arguments_.float_rows(bias_name, bias, {problem_.batches, problem_.n}, Access::read);
+      result.bias = {rows.data, bias.dtype};
+      result.matrix_bias_bytes = rows.row_bytes;
+    } else if (bias.present()) {
+      result.bias = for_each_channel(bias_name, bias);
+    }
+    return result;
   }
 
-  problem::Array bias(std::string_view name, const TensorView& view) {
-    if (!view.present()) return {};
+  problem::Array for_each_channel(std::string_view name, const TensorView& view) {
     return arguments_.float_array(name, view, {.shape = {problem_.n}, .strides = {1}}, Access::read);
   }
 
   problem::ChannelValues channel_values(std::string_view name, const TensorView& view, float value) {
     if (!view.present()) return {.value = value};
-    if (api::element_count(view.shape) != 1) return {bias(name, view), 1};
+    if (api::element_count(view.shape) != 1) return {for_each_channel(name, view), 1};
     return {arguments_.float_array(name, view, {.shape = {1}, .strides = {1}}, Access::read)};
   }
 
@@ -163,6 +189,7 @@ class LinearCall {
   const Factor* w_up_;
   const TensorView& out_;
   const LinearOptions& options_;
+  const SegmentsView* segments_;
   api::Arguments arguments_;
   problem::Linear problem_;
 };
@@ -170,8 +197,16 @@ class LinearCall {
 }  // namespace
 
 Status api::linear_problem(const Factor& a, const Factor& w, const Factor* w_up, const TensorView& out,
-                           const LinearOptions& options, problem::Linear& problem) {
-  return LinearCall(a, w, w_up, out, options).check(problem);
+                           const LinearOptions& options, problem::Linear& problem,
+                           const SegmentsView* segments) {
+  return LinearCall(a, w, w_up, out, options, segments).check(problem);
+}
+
+Status api::multiply(const Context& context, const problem::Linear& problem,
+                     const std::optional<LinearPlan>& plan) {
+  if (context.device.is_gpu()) return matmul::run(context, problem, plan);
+  cpu_ref::run(context, problem);
+  return {};
 }
 
 Factor::Factor(const TensorView& tensor)
@@ -213,10 +248,29 @@ Status gated_linear(const Context& context, const Factor& a, const Factor& w_gat
 
 Status survey_linear(const Context& context, const Factor& a, const Factor& w, const Factor* w_up,
                      const TensorView& out, const LinearOptions& options, LinearSurvey& survey) {
-  problem::Linear problem;
-  NC_RETURN_IF_ERROR(api::linear_problem(a, w, w_up, out, options, problem));
-  survey = {};
-  return context.device.is_gpu() ? matmul::survey(context, problem, survey) : Status();
+  return LinearCall(a, w, w_up, out, options).survey(context, survey);
+}
+
+Dims grouped_linear_shape(const Factor& a, const Factor& w, const SegmentsView& segments) {
+  const Dims& rows = segments.sources.present() ? segments.sources.shape : a.view.shape;
+  return {rows.rank() == 0 ? 0 : rows[0], matrix_rows(w.view.shape)};
+}
+
+Status grouped_linear(const Context& context, const Factor& a, const Factor& w, const SegmentsView& segments,
+                      const TensorView& out, const LinearOptions& options) {
+  return LinearCall(a, w, nullptr, out, options, &segments).run(context);
+}
+
+Status grouped_gated_linear(const Context& context, const Factor& a, const Factor& w_gate, const Factor& w_up,
+                            const SegmentsView& segments, const TensorView& out,
+                            const LinearOptions& options) {
+  return LinearCall(a, w_gate, &w_up, out, options, &segments).run(context);
+}
+
+Status survey_grouped_linear(const Context& context, const Factor& a, const Factor& w, const Factor* w_up,
+                             const SegmentsView& segments, const TensorView& out,
+                             const LinearOptions& options, LinearSurvey& survey) {
+  return LinearCall(a, w, w_up, out, options, &segments).survey(context, survey);
 }
 
 Status matmul_families(const DeviceFacts& facts, std::vector<std::string_view>& names) {

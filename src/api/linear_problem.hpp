@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "narrowcast/experts.hpp"
 #include "narrowcast/linear.hpp"
 #include "narrowcast/problem/linear.hpp"
 
@@ -7,6 +10,10 @@ namespace narrowcast::api {
 
 // Checks a product's arguments, and reduces them to what the planner takes. It reads no tensor's memory.
 Status linear_problem(const Factor& a, const Factor& w, const Factor* w_up, const TensorView& out,
-                      const LinearOptions& options, problem::Linear& problem);
+                      const LinearOptions& options, problem::Linear& problem,
+                      const SegmentsView* segments = nullptr);
+
+Status multiply(const Context& context, const problem::Linear& problem,
+                const std::optional<LinearPlan>& plan = {});
 
 }  // namespace narrowcast::api

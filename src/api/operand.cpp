@@ -34,8 +34,24 @@ problem::Operand prepacked_operand(Arguments& arguments, const QuantizedView& q,
   if (!role.batched || q.shape.rank() < 3) result.panels.per_matrix = 0;
   result.scale = {memory + parts.scales_at(), parts.scale_dtype};
   if (parts.offset_dtype != DType::none) result.offset = {memory + parts.offsets_at(), parts.offset_dtype};
-  if (parts.two_level) result.global_scale = {memory + parts.global_scale_at()};
+  if (parts.global_scales > 0) result.global_scale = {memory + parts.global_scale_at()};
+  result.matrix_global_scales = parts.global_scales > 1 ? 1 : 0;
   return result;
+}
+
+// Lets a per-tensor or global scale be one for each of a weight's matrices, if that is what `q` has.
+void expect_stacked_scales(const QuantizedView& q, QuantizedLayout& layout, problem::Operand& operand) {
+  const Dims matrices{q.shape[0]};
+  if (q.scheme.block == Block::tensor() && q.scale.shape == matrices) {
+    layout.scale = {layout.scale.dtype, matrices, {1}};
+    layout.zero_point = {layout.zero_point.dtype, matrices, {1}};
+    operand.scale_grid = {ScaleLayout::row_major, static_cast<uint32_t>(matrices[0]), 1};
+    operand.matrix_scale_rows = 1;
+  }
+  if (q.scheme.two_level() && q.global_scale.shape == matrices) {
+    layout.global_scale.shape = matrices;
+    operand.matrix_global_scales = 1;
+  }
 }
 
 }  // namespace
@@ -67,7 +83,7 @@ std::string describe(const Factor& factor) {
 PrepackedParts::PrepackedParts(const Dims& shape, const Scheme& scheme, DType float_offset)
     : scale_dtype(formats::scale_dtype(scheme.scale_format)),
       offset_dtype(scheme.zero_point ? DType::int32 : float_offset),
-      two_level(scheme.two_level()) {
+      global_scales(scheme.two_level() ? batch_count(shape) : 0) {
   const int64_t columns = formats::round_up(shape.back(), 2 * formats::kUnitColumns);
   panels.per_matrix = formats::ceil_div(matrix_rows(shape), formats::kPanelRows);
   panels.units = columns / formats::kUnitColumns;
@@ -95,17 +111,22 @@ problem::Operand operand(Arguments& arguments, const Factor& factor, const Role&
         arguments.rows(role.names.data, stored, {layout.data.dtype, stored.shape}, role.access);
     result.data = {columns.data, 1};
     result.column_bytes = columns.row_bytes;
+    result.matrix_bytes = result.column_bytes * q.shape.back();
+  } else if (role.weight && role.access == Access::read && has_matrices_apart(q.data)) {
+    result.data = arguments.matrices(role.names.data, q.data, layout.data);
+    result.matrix_bytes = q.data.strides[0] * size_of(q.data.dtype);
   } else {
     result.data = arguments.rows(role.names.data, q.data, layout.data, role.access);
+    result.matrix_bytes = result.data.row_bytes * rows;
   }
-  if (batched)
-    result.matrix_bytes = turned ? result.column_bytes * q.shape.back() : result.data.row_bytes * rows;
+  if (!batched) result.matrix_bytes = 0;
   if (factor.plain) return result;
 
   result.log2_block_rows = log2_of(block.rows);
   result.log2_block_columns = log2_of(block.columns);
   if (batched && block.rows > 0) result.matrix_scale_rows = formats::ceil_div(rows, block.rows);
   result.scale_grid = Geometry(q.shape, q.scheme).scale_grid;
+  if (role.weight && q.shape.rank() == 3) expect_stacked_scales(q, layout, result);
   const problem::Scales scales = arguments.scales(role.names, q, layout, role.access);
   const problem::Array offset = arguments.offset(role.names, q, layout, role.access);
   result.scale = scales.scale;

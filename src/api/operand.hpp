@@ -25,8 +25,8 @@ struct PrepackedParts {
   uint64_t words;
   uint64_t scales;
   DType scale_dtype;
-  DType offset_dtype;  // int32 for zero points
-  bool two_level;
+  DType offset_dtype;      // int32 for zero points
+  uint64_t global_scales;  // one for each matrix, where the scheme has two levels
 
   PrepackedParts(const Dims& shape, const Scheme& scheme, DType float_offset);
 
@@ -35,7 +35,7 @@ struct PrepackedParts {
   size_t global_scale_at() const {
     return offsets_at() + (offset_dtype == DType::none ? 0 : scales * size_of(offset_dtype));
   }
-  size_t bytes() const { return global_scale_at() + (two_level ? sizeof(float) : 0); }
+  size_t bytes() const { return global_scale_at() + global_scales * sizeof(float); }
 };
 
 struct Role {

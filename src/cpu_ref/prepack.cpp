@@ -40,8 +40,9 @@ void run(const Context& /*context*/, const problem::Prepack& problem) {
   const problem::Operand& plain = problem.plain;
   const problem::Operand& packed = problem.packed;
   if (!problem.unpack) std::fill_n(packed.data.data, problem.bytes, std::byte{0});
-  move(problem, plain.global_scale, 0, packed.global_scale, 0);
   for (uint32_t batch = 0; batch < problem.batches; ++batch) {
+    if (problem.moves_global_scale(batch))
+      move(problem, plain.global_scale_of(batch), 0, packed.global_scale_of(batch), 0);
     for (uint32_t row = 0; row < problem.n; ++row) {
       move_codes(problem, batch, row);
       for (uint32_t group = 0; group < plain.scale_grid.columns; ++group) {

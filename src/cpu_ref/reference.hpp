@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrowcast/context.hpp"
+#include "narrowcast/problem/experts.hpp"
 #include "narrowcast/problem/linear.hpp"
 #include "narrowcast/problem/quantize.hpp"
 
@@ -13,5 +14,9 @@ void run(const Context& context, const problem::CopyScales& problem);
 void run(const Context& context, const problem::FnuzCodes& problem);
 void run(const Context& context, const problem::Linear& problem);
 void run(const Context& context, const problem::Prepack& problem);
+void run(const Context& context, const problem::Route& problem);
+void run(const Context& context, const problem::Sort& problem);
+void run(const Context& context, const problem::SpreadScales& problem);
+void run(const Context& context, const problem::Combine& problem);
 
 }  // namespace narrowcast::cpu_ref

@@ -8,6 +8,7 @@
 
 #include "gpu/launch.hpp"
 #include "gpu/runtime.hpp"
+#include "narrowcast/plan/experts.hpp"
 #include "narrowcast/plan/plan.hpp"
 
 namespace narrowcast {
@@ -62,6 +63,14 @@ Status run_one(const Context& context, const Problem& problem) {
   return gpu::launch_all(context, *facts, launch, gpu::kernel(launch.instance));
 }
 
+template <class Problem>
+Status run_for_experts(const Context& context, const Problem& problem) {
+  const DeviceFacts* facts = nullptr;
+  NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
+  const auto launch = plan::make(problem, *facts);
+  return gpu::launch_all(context, *facts, launch, gpu::expert_kernel(launch.instance));
+}
+
 }  // namespace
 
 BuildInfo build_info() { return gpu::kBuild; }
@@ -106,6 +115,17 @@ Status run(const Context& context, const problem::Prepack& problem) {
   const DeviceFacts* facts = nullptr;
   NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
   return launch_all(context, *facts, plan::make(problem), prepack_kernel());
+}
+
+Status run(const Context& context, const problem::Route& problem) {
+  return run_for_experts(context, problem);
+}
+Status run(const Context& context, const problem::Sort& problem) { return run_for_experts(context, problem); }
+Status run(const Context& context, const problem::SpreadScales& problem) {
+  return run_for_experts(context, problem);
+}
+Status run(const Context& context, const problem::Combine& problem) {
+  return run_for_experts(context, problem);
 }
 
 }  // namespace gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrowcast/context.hpp"
+#include "narrowcast/problem/experts.hpp"
 #include "narrowcast/problem/linear.hpp"
 #include "narrowcast/problem/quantize.hpp"
 #include "narrowcast/status.hpp"
@@ -13,5 +14,9 @@ Status run(const Context& context, const problem::Dequantize& problem);
 Status run(const Context& context, const problem::CopyScales& problem);
 Status run(const Context& context, const problem::FnuzCodes& problem);
 Status run(const Context& context, const problem::Prepack& problem);
+Status run(const Context& context, const problem::Route& problem);
+Status run(const Context& context, const problem::Sort& problem);
+Status run(const Context& context, const problem::SpreadScales& problem);
+Status run(const Context& context, const problem::Combine& problem);
 
 }  // namespace narrowcast::gpu

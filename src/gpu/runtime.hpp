@@ -38,4 +38,7 @@ const void* kernel(size_t instance);
 
 const void* prepack_kernel();
 
+// The handle of a kernels::ExpertKernel.
+const void* expert_kernel(size_t instance);
+
 }  // namespace narrowcast::gpu

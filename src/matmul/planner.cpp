@@ -70,7 +70,8 @@ TuningKey tuning_key(const problem::Linear& problem, const DeviceFacts& facts) {
   types += name(problem.out_dtype);
   if (problem.gated) types += " gated";
   if (problem.fast_accum) types += " fast_accum";
-  if (problem.batches > 1) types += " batches=" + std::to_string(problem.batches);
+  if (problem.grouped || problem.batches > 1)
+    types += (problem.grouped ? " experts=" : " batches=") + std::to_string(problem.batches);
   return {facts.name, types, problem.n, problem.k};
 }
 

@@ -42,7 +42,8 @@ Status run(const Context& context, const problem::Linear& problem, const std::op
   if (all.empty()) return {};
   std::optional<LinearPlan> wanted = forced;
   if (!wanted && context.tuning != nullptr && !context.tuning->empty())
-    wanted = context.tuning->find(tuning_key(problem, *facts), problem.m);
+    wanted = context.tuning->find(tuning_key(problem, *facts),
+                                  problem.grouped ? problem.segments.expected_rows : problem.m);
   auto chosen = std::ranges::find(all, wanted, &Candidate::plan);
   if (chosen == all.end()) {
     if (forced) {

@@ -14,7 +14,9 @@ class LinearMatch : public OnDevice {
  protected:
   Random random{GTEST_FLAG_GET(random_seed) * 16U + device().index};
 
-  static int rounds() { return is_simulated(device()) ? 20 : 120; }
+  bool grouped = false;  // whether the last shapes were for a grouped product
+
+  static int rounds() { return is_simulated(device()) ? 26 : 180; }
 
   static void expect_reference(const Product& product) {
     expect_product(device(), product, PlacedProduct(Device::cpu(), product).run());
@@ -32,6 +34,8 @@ class LinearMatch : public OnDevice {
     const int64_t m = random.between(1, random.pick({3, 20, small ? 70 : 140, small ? 20 : 600}));
     const int64_t n = random.between(1, random.pick({10, 70, small ? 140 : 500}));
     const int64_t k = random.one_in(3) ? 128 * random.between(1, 2) : random.between(1, small ? 300 : 1300);
+    grouped = random.one_in(3);
+    if (grouped) return {{m, k}, {random.between(1, small ? 3 : 6), n, k}};
     switch (random.between(0, 9)) {
       case 0: return {{2, m, k}, {n, k}};
       case 1: return {{m, k}, {2, n, k}};
@@ -50,6 +54,7 @@ class LinearMatch : public OnDevice {
     product.a.placement = placement(aligned, shape.back());
     product.w.placement = placement(aligned, formats::code_bytes(product.w.q.scheme.format, shape.back()));
     add_random_epilogue(random, product);
+    if (grouped) add_random_segments(random, product);
     product.out_placement = placement(aligned && !random.one_in(6), shape[shape.rank() - 2]);
   }
 
@@ -187,18 +192,24 @@ TEST_P(LinearMatch, PrepackingMatchesTheReferenceAndCanBeUndone) {
 // kernel stands in for the reference.
 TEST_P(LinearMatch, ManyTiles) {
   if (is_simulated(device())) GTEST_SKIP() << "too slow to simulate";
-  for (const Scheme& a :
-       {presets::fp8_token, presets::fp8_group128, presets::int8_token, presets::int4_group128}) {
+  const std::array schemes{presets::fp8_token, presets::fp8_group128, presets::int8_token,
+                           presets::int4_group128};
+  for (size_t round = 0; round < 3 * schemes.size(); ++round) {
+    const Scheme& a = schemes[round % schemes.size()];
+    // Dense, and then with a few large experts and with many small ones.
+    const int64_t experts = std::array{0, 2, 40}[round / schemes.size()];
+    const int64_t n = experts == 40 ? 520 : 2008;
     const bool weight_only = a == presets::int4_group128;
     const Scheme w = a == presets::fp8_group128 ? presets::fp8_block128 : a;
     Product product{weight_only ? activations({2400, 1424}) : small_integers(random, a, {2400, 1424}),
-                    small_integers(random, w, {2008, 1424})};
+                    small_integers(random, w, experts == 0 ? Dims{n, 1424} : Dims{experts, n, 1424})};
+    if (experts > 0) add_random_segments(random, product);
     product.w.prepacked = weight_only;
     product.out_dtype = DType::bf16;
     const PlacedProduct placed(device(), product);
     const std::vector<float> expected = placed.run(LinearPlan{LinearPlan::Kernel::portable, 64, 128});
     for (const LinearPlan& plan : placed.survey().plans) {
-      if (plan.kernel != LinearPlan::Kernel::wide) continue;
+      if (plan.kernel != LinearPlan::Kernel::wide && (experts == 0 || plan.cluster > 1)) continue;
       EXPECT_TRUE(close_to(placed.run(plan), expected)) << name(plan);
     }
   }
@@ -210,7 +221,10 @@ TEST_P(LinearMatch, EveryPlanLaunchesItsOwnKernel) {
   require(gpu_facts(device().index, facts));
   matmul::FamilySet usable;
   require(matmul::families_in_use(facts, usable));
-  for (const Product& product : products_for_every_kernel(random, is_simulated(device()) ? 17 : 290)) {
+  std::vector<Product> products = products_for_every_kernel(random, is_simulated(device()) ? 17 : 290, false);
+  if (!is_simulated(device()))
+    std::ranges::move(products_for_every_kernel(random, 290, true), std::back_inserter(products));
+  for (const Product& product : products) {
     const std::vector<float> expected = PlacedProduct(Device::cpu(), product).run();
     const PlacedProduct placed(device(), product);
     for (const matmul::Candidate& candidate : matmul::candidates(placed.problem(), facts, usable)) {

@@ -27,7 +27,9 @@ std::set<std::string_view> families_of(const std::vector<Candidate>& all) {
 TEST(MatmulPlan, EveryKernelCanBeReached) {
   Random random(0);
   std::map<const matmul::Family*, std::set<size_t>> reached;
-  for (const Product& product : products_for_every_kernel(random, 290)) {
+  std::vector<Product> products = products_for_every_kernel(random, 290, false);
+  std::ranges::move(products_for_every_kernel(random, 290, true), std::back_inserter(products));
+  for (const Product& product : products) {
     const PlacedProduct placed(Device::cpu(), product);
     for (const DeviceFacts& facts : {kH100, kA100, kMi300}) {
       for (const Candidate& candidate : candidates_on(facts, placed.problem()))

@@ -1,5 +1,6 @@
 #include "tests/cpp/products.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -77,23 +78,34 @@ Side Side::of(DType dtype, const Dims& shape, const CellValues& values) {
 
 std::ostream& operator<<(std::ostream& stream, const Product& product) {
   return stream << "a " << describe(product.a) << "; w " << describe(product.w)
-                << api::text(product.w_up ? "; gated " : "; ", product.options.activation, " bias ",
-                             product.bias.dtype, product.options.fast_accum ? " fast" : "", " to ",
-                             product.out_dtype, " at ", product.out_placement.offset, " gap ",
-                             product.out_placement.gap);
+                << api::text(product.w_up ? "; gated " : "; ", product.segments ? "grouped " : "",
+                             product.options.activation, " bias ", product.bias.dtype,
+                             product.options.fast_accum ? " fast" : "", " to ", product.out_dtype, " at ",
+                             product.out_placement.offset, " gap ", product.out_placement.gap);
+}
+
+Values integers(const std::vector<int32_t>& values) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+  return {DType::int32, Bytes(bytes, bytes + values.size() * sizeof(int32_t))};
 }
 
 PlacedProduct::PlacedProduct(Device device, const Product& product)
-    : device_(device), product_(product), options_(product.options) {
+    : Placer(device), product_(product), options_(product.options) {
   factors_ = {place(product.a), place(product.w)};
   if (product.w_up) factors_.push_back(place(*product.w_up));
-  options_.bias = place(product.bias);
-  options_.bias_up = place(product.bias_up);
+  std::optional<int64_t> experts;
+  if (const auto& segments = product.segments) {
+    experts = product.w.q.shape[0];
+    segments_ = {place(integers(segments->starts)), place(integers(segments->counts))};
+    if (segments->sources) segments_.sources = place(integers(*segments->sources));
+  }
+  options_.bias = place(product.bias, experts);
+  options_.bias_up = place(product.bias_up, experts);
   options_.out_scale = place(product.out_scale);
   options_.out_offset = place(product.out_offset);
 }
 
-Factor PlacedProduct::place(const Side& side) {
+Factor Placer::place(const Side& side) {
   const Dims& shape = side.q.shape;
   if (side.plain != DType::none)
     return tensors_.emplace_back(device_, side.plain, shape, side.placement, &side.q.data).view();
@@ -117,27 +129,36 @@ Factor PlacedProduct::place(const Side& side) {
   return view;
 }
 
-TensorView PlacedProduct::place(const Values& values) {
+TensorView Placer::place(const Values& values, std::optional<int64_t> matrices) {
   if (values.dtype == DType::none) return {};
-  const Dims shape{static_cast<int64_t>(values.bytes.size()) / size_of(values.dtype)};
-  return tensors_.emplace_back(device_, values.dtype, shape, Placement{1}, &values.bytes).view();
+  const int64_t count = static_cast<int64_t>(values.bytes.size()) / size_of(values.dtype);
+  const Dims shape = matrices ? Dims{*matrices, count / *matrices} : Dims{count};
+  return tensors_.emplace_back(device_, values.dtype, shape, Placement{1, 3}, &values.bytes).view();
 }
 
 Rows PlacedProduct::new_output() const {
-  return {device_, product_.out_dtype, linear_shape(factors_[0], factors_[1]), product_.out_placement};
+  const Dims shape = product_.segments ? grouped_linear_shape(factors_[0], factors_[1], segments_)
+                                       : linear_shape(factors_[0], factors_[1]);
+  return {device_, product_.out_dtype, shape, product_.out_placement};
 }
 
 LinearSurvey PlacedProduct::survey() const {
   LinearSurvey result;
-  require(survey_linear({.device = device_}, factors_[0], factors_[1], product_.w_up ? &factors_[2] : nullptr,
-                        new_output().view(), options_, result));
+  const Factor* up = product_.w_up ? &factors_[2] : nullptr;
+  const Rows out = new_output();
+  const Context context{.device = device_};
+  require(product_.segments
+              ? survey_grouped_linear(context, factors_[0], factors_[1], up, segments_, out.view(), options_,
+                                      result)
+              : survey_linear(context, factors_[0], factors_[1], up, out.view(), options_, result));
   return result;
 }
 
 problem::Linear PlacedProduct::problem() const {
   problem::Linear result;
   require(api::linear_problem(factors_[0], factors_[1], product_.w_up ? &factors_[2] : nullptr,
-                              new_output().view(), options_, result));
+                              new_output().view(), options_, result,
+                              product_.segments ? &segments_ : nullptr));
   return result;
 }
 
@@ -155,8 +176,15 @@ std::vector<float> PlacedProduct::run(std::optional<LinearPlan> plan, const plan
   LinearOptions options = options_;
   options.plan = plan;
   const Rows out = new_output();
-  require(product_.w_up ? gated_linear(context, factors_[0], factors_[1], factors_[2], out.view(), options)
-                        : linear(context, factors_[0], factors_[1], out.view(), options));
+  const Factor& a = factors_[0];
+  const Factor& w = factors_[1];
+  if (product_.segments) {
+    require(product_.w_up ? grouped_gated_linear(context, a, w, factors_[2], segments_, out.view(), options)
+                          : grouped_linear(context, a, w, segments_, out.view(), options));
+  } else {
+    require(product_.w_up ? gated_linear(context, a, w, factors_[2], out.view(), options)
+                          : linear(context, a, w, out.view(), options));
+  }
   const Bytes bytes = out.read();
   static_cast<void>(workspace.read());
   if (product_.out_dtype != DType::int8) return floats_of(product_.out_dtype, bytes);
@@ -240,13 +268,59 @@ void add_random_epilogue(Random& random, Product& product) {
   product.out_offset = small_integers(random, DType::bf16, count);
 }
 
-std::vector<Product> products_for_every_kernel(Random& random, int64_t m) {
+void add_random_segments(Random& random, Product& product) {
+  const int64_t experts = product.w.q.shape[0];
+  const int64_t inputs = product.a.q.shape[0];
+  const bool gathers = random.one_in(2);
+  const int64_t rows = gathers ? random.between(1, 2 * inputs) : inputs;
+  Segments& segments = product.segments.emplace();
+  std::vector<int32_t> cuts{0, static_cast<int32_t>(rows)};
+  while (std::ssize(cuts) <= experts)
+    cuts.push_back(random.one_in(4) ? cuts.back() : random.between(0, rows));
+  std::ranges::sort(cuts);
+  const bool has_gaps = random.one_in(2);
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    const int32_t room = cuts[expert + 1] - cuts[expert];
+    segments.starts.push_back(cuts[expert]);
+    segments.counts.push_back(has_gaps ? random.between(room / 2, room) : room);
+  }
+  if (random.one_in(4)) {
+    std::ranges::reverse(segments.starts);
+    std::ranges::reverse(segments.counts);
+  }
+  if (gathers) {
+    segments.sources.emplace(rows);
+    for (int32_t& source : *segments.sources) source = random.between(0, inputs - 1);
+  }
+
+  for (Values* bias : {&product.bias, &product.bias_up}) {
+    if (bias->dtype != DType::none)
+      *bias = small_integers(random, bias->dtype, experts * product.w.q.shape[1]);
+  }
+  const auto for_each_expert = [&](DType dtype) {
+    return Side::of(dtype, {experts}, [&](int64_t, int64_t) { return random.pick({0.5F, 1.0F, 2.0F}); })
+        .q.data;
+  };
+  for (Side* w : {&product.w, product.w_up ? &*product.w_up : &product.w}) {
+    const Scheme& scheme = w->q.scheme;
+    if (w->plain != DType::none || random.one_in(4)) continue;
+    if (scheme.two_level()) w->q.global_scale = for_each_expert(DType::fp32);
+    if (scheme.block != Block::tensor() || scheme.scale_format != ScaleFormat::fp32 ||
+        w->q.offset.dtype != DType::none)
+      continue;
+    w->q.scale = for_each_expert(DType::fp32);
+    if (scheme.zero_point) w->q.zero_point = small_integers(random, DType::int32, experts).bytes;
+  }
+}
+
+std::vector<Product> products_for_every_kernel(Random& random, int64_t m, bool grouped) {
+  const Dims shape = grouped ? Dims{2, 144, 128} : Dims{144, 128};
   constexpr Block kGroup = Block::group(128);
   std::vector<Product> products;
   for (const Format format : {Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8}) {
     for (const Block block : {Block::token(), Block::tile(), kGroup}) {
       products.push_back({small_integers(random, {format, block == Block::tile() ? kGroup : block}, {m, 128}),
-                          small_integers(random, {format, block}, {144, 128})});
+                          small_integers(random, {format, block}, shape)});
     }
   }
   products.push_back(products.front());
@@ -255,10 +329,11 @@ std::vector<Product> products_for_every_kernel(Random& random, int64_t m) {
                                presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
     for (const DType dtype : {DType::bf16, DType::fp16}) {
       products.push_back(
-          {Side::of(dtype, {m, 128}, small(random, 8)), small_integers(random, scheme, {144, 128})});
+          {Side::of(dtype, {m, 128}, small(random, 8)), small_integers(random, scheme, shape)});
       products.back().w.prepacked = true;
     }
   }
+  for (size_t i = 0; grouped && i < products.size(); ++i) add_random_segments(random, products[i]);
   return products;
 }
 

@@ -30,6 +30,14 @@ struct Side {
   static Side of(DType dtype, const Dims& shape, const CellValues& values);
 };
 
+struct Segments {
+  std::vector<int32_t> starts{};
+  std::vector<int32_t> counts{};
+  std::optional<std::vector<int32_t>> sources{};
+};
+
+Values integers(const std::vector<int32_t>& values);
+
 struct Product {
   Side a{};
   Side w{};
@@ -40,12 +48,32 @@ struct Product {
   Values bias_up{};
   Values out_scale{};
   Values out_offset{};
-  LinearOptions options{};  // without its tensors
+  LinearOptions options{};             // without its tensors
+  std::optional<Segments> segments{};  // for a grouped product
 };
 
 std::ostream& operator<<(std::ostream& stream, const Product& product);
 
-class PlacedProduct {
+// Copies operands to a device, and keeps them there.
+class Placer {
+ public:
+  explicit Placer(Device device) : device_(device) {}
+
+  Factor place(const Side& side);
+
+  // As a vector or, given `matrices`, as that many rows.
+  TensorView place(const Values& values, std::optional<int64_t> matrices = {});
+
+ protected:
+  Device device_;
+
+ private:
+  std::vector<Stored> quantized_;
+  std::vector<Rows> tensors_;
+  std::vector<Buffer> prepacked_;
+};
+
+class PlacedProduct : Placer {
  public:
   PlacedProduct(Device device, const Product& product);
 
@@ -61,17 +89,12 @@ class PlacedProduct {
   problem::Linear problem() const;
 
  private:
-  Factor place(const Side& side);
-  TensorView place(const Values& values);
   Rows new_output() const;
 
-  Device device_;
   const Product& product_;
-  std::vector<Stored> quantized_;
-  std::vector<Rows> tensors_;
-  std::vector<Buffer> prepacked_;
   std::vector<Factor> factors_;
   LinearOptions options_;
+  SegmentsView segments_;
 };
 
 // NaN matches NaN. `tolerance` is a share of each expected magnitude, and `slack` is absolute.
@@ -89,8 +112,12 @@ Values small_integers(Random& random, DType dtype, int64_t count);
 // Adds a random gate, biases, exact activation and output.
 void add_random_epilogue(Random& random, Product& product);
 
-// Products of `m` tokens that, between them, every compiled matmul can run.
-std::vector<Product> products_for_every_kernel(Random& random, int64_t m);
+// Makes a product of [rows, K] and [E, N, K] a grouped one, in any of the layouts of rows. Some segments are
+// empty, and per-tensor and global scales may become one for each expert.
+void add_random_segments(Random& random, Product& product);
+
+// Products of `m` tokens that, between them, every compiled matmul, dense or else grouped, can run.
+std::vector<Product> products_for_every_kernel(Random& random, int64_t m, bool grouped);
 
 // The simulator is too slow for real sizes.
 bool is_simulated(Device device);

@@ -57,6 +57,12 @@ class Stored {
         offset_dtype_(contents.offset.dtype),
         data_(device, layout_.data.dtype, layout_.data.shape, placement,
               poisoned ? nullptr : &contents.data) {
+    // A weight may have a per-tensor or global scale for each of its matrices.
+    const Dims matrices{contents.shape[0]};
+    if (!poisoned && contents.scale.size() > layout_.scale.bytes()) {
+      for (TensorLayout* part : {&layout_.scale, &layout_.zero_point}) *part = {part->dtype, matrices, {1}};
+    }
+    if (!poisoned && contents.global_scale.size() > sizeof(float)) layout_.global_scale.shape = matrices;
     const auto make = [&](const Bytes& bytes, const TensorLayout& layout) {
       return poisoned ? Buffer(device, layout.bytes()) : Buffer(device, bytes);
     };

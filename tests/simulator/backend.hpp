@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -46,6 +47,22 @@ inline uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask, Site site = Site
   simulator::fault("shuffle from outside the wave");
   return value;
 }
+
+inline uint32_t shuffle(uint32_t value, uint32_t lane, Site site = Site::current()) {
+  const auto lanes = simulator::exchange({value}, site);
+  if (lane < lanes.size()) return lanes[lane][0];
+  simulator::fault("shuffle from outside the wave");
+  return value;
+}
+
+inline uint64_t ballot(bool vote, Site site = Site::current()) {
+  const auto lanes = simulator::exchange({vote ? 1U : 0U}, site);
+  uint64_t votes = 0;
+  for (size_t lane = 0; lane < lanes.size(); ++lane) votes |= uint64_t{lanes[lane][0]} << lane;
+  return votes;
+}
+
+inline uint32_t count_bits(uint64_t bits) { return std::popcount(bits); }
 
 inline uint32_t wave_max(uint32_t value, Site site = Site::current()) {
   return std::ranges::max(simulator::exchange({value}, site))[0];

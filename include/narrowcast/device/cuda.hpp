@@ -33,6 +33,13 @@ NC_DEVICE uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask) {
   return __shfl_xor_sync(0xFFFFFFFFU, value, static_cast<int>(lane_mask));
 }
 
+NC_DEVICE uint32_t shuffle(uint32_t value, uint32_t lane) {
+  return __shfl_sync(0xFFFFFFFFU, value, static_cast<int>(lane));
+}
+
+// A bit for each lane, with the first lane's lowest.
+NC_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(0xFFFFFFFFU, vote); }
+
 NC_DEVICE uint32_t wave_max(uint32_t value) { return __reduce_max_sync(0xFFFFFFFFU, value); }
 
 // Lets the next kernel start its prologue, and waits until all that came before is complete and visible.

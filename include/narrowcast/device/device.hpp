@@ -5,10 +5,11 @@
 //   NC_SHARED, NC_TABLE, NC_UNROLL, NC_NO_UNROLL
 //   isa, thread_index, block_index, block_size, kernel_handle
 //   barrier, Shared, shuffle_xor, wave_max, atomic_add     every thread of the block or wave must take part
+//   shuffle, ballot                                        likewise
 //   load, store                                            at the type's alignment
 //   compute_now                                            a scheduling hint
 //   wait_for_inputs                                        before a kernel's first access to global memory
-//   divide, reciprocal, clamp, max_magnitudes, widen_fp16, pack_halves
+//   count_bits, divide, reciprocal, clamp, max_magnitudes, widen_fp16, pack_halves
 //   rough_exp2, rough_reciprocal, rough_rsqrt              within 2^-22; subnormals may count as zero
 // and, with NC_HAS_PTX or NC_HAS_AMDGCN, that vendor's conversion and matrix instructions.
 #pragma once

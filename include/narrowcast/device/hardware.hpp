@@ -40,6 +40,7 @@ NC_DEVICE uint32_t thread_index() { return threadIdx.x; }
 NC_DEVICE uint32_t block_index() { return blockIdx.x; }
 NC_DEVICE uint32_t block_size() { return blockDim.x; }
 NC_DEVICE void barrier() { __syncthreads(); }
+NC_DEVICE uint32_t count_bits(uint64_t bits) { return __popcll(bits); }
 NC_DEVICE uint32_t atomic_add(uint32_t* address, uint32_t value) { return atomicAdd(address, value); }
 
 // Accessed through functions, so that the simulator can find races.

@@ -55,6 +55,12 @@ NC_DEVICE uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask) {
   return __shfl_xor(value, static_cast<int>(lane_mask), NC_AMD_WAVE);
 }
 
+NC_DEVICE uint32_t shuffle(uint32_t value, uint32_t lane) {
+  return __shfl(value, static_cast<int>(lane), NC_AMD_WAVE);
+}
+
+NC_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
+
 NC_DEVICE uint32_t wave_max(uint32_t value) {
   NC_UNROLL
   for (uint32_t mask = 1; mask < NC_AMD_WAVE; mask *= 2)

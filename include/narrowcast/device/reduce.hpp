@@ -48,6 +48,25 @@ NC_DEVICE float lanes_sum(float value, uint32_t lanes) {
   return value;
 }
 
+struct WaveScan {
+  uint32_t before;  // the sum of the lower lanes' values
+  uint32_t total;
+};
+
+NC_DEVICE WaveScan wave_scan(uint32_t value) {
+  WaveScan scan{0, value};
+  NC_UNROLL
+  for (uint32_t mask = 1; mask < isa().wave_size; mask *= 2) {
+    const uint32_t other = shuffle_xor(scan.total, mask);
+    scan.before += (lane_index() & mask) != 0 ? other : 0;
+    scan.total += other;
+  }
+  return scan;
+}
+
+// How many lanes vote yes.
+NC_DEVICE uint32_t wave_count(bool vote) { return count_bits(ballot(vote)); }
+
 using WaveTotals = Shared<float, kMaxWaves>;
 
 // A barrier must come between these two.

@@ -10,6 +10,7 @@
 #include "narrowcast/formats/panels.hpp"
 #include "narrowcast/formats/scale_grid.hpp"
 #include "narrowcast/problem/operands.hpp"
+#include "narrowcast/problem/segments.hpp"
 
 namespace narrowcast::problem {
 
@@ -31,6 +32,7 @@ struct Operand {
   Array scale{};   // absent for plain codes
   Array offset{};  // floats, which are added to the codes, or int32 zero points, which are subtracted
   Array global_scale{};
+  uint32_t matrix_global_scales = 0;  // one if each matrix has its own
 
   NC_INLINE constexpr bool quantized() const { return values == DType::none; }
   NC_INLINE constexpr bool transposed() const { return column_bytes != 0; }
@@ -40,6 +42,10 @@ struct Operand {
 
   // Whether its scale changes along K.
   NC_INLINE constexpr bool blockwise() const { return log2_block_columns != kWholeDimension; }
+
+  NC_INLINE constexpr Array global_scale_of(uint32_t matrix) const {
+    return {global_scale.data + uint64_t{matrix * matrix_global_scales} * sizeof(float)};
+  }
 
   // The word that holds a code of a prepacked operand.
   NC_INLINE constexpr std::byte* word_at(uint32_t matrix, formats::Cell cell) const {
@@ -71,6 +77,11 @@ struct Operand {
 struct Weight : Operand {
   Array bias{};
   float multiplier = 1;
+  int64_t matrix_bias_bytes = 0;
+
+  NC_INLINE constexpr Array bias_of(uint32_t matrix) const {
+    return {bias.data + matrix * matrix_bias_bytes, bias.dtype};
+  }
 };
 
 // `value` for every channel, unless there is an array.
@@ -82,6 +93,8 @@ struct ChannelValues {
 
 // `batches` products of [m, k] activations and [n, k] weights. A token is a row of the activations, and a
 // channel is a row of the weight, which makes it a column of the output.
+// In a grouped product the batches are experts, which share one matrix of activations and the m rows of
+// `out`.
 struct Linear {
   uint32_t batches = 1;
   uint32_t m = 0;
@@ -98,6 +111,8 @@ struct Linear {
   Operand a{};
   Weight w[2]{};  // the gate's and the up projection's, if gated
   SwiGlu swiglu{};
+  bool grouped = false;
+  Segments segments{};
 
   NC_INLINE constexpr bool empty() const { return batches == 0 || m == 0 || n == 0; }
   NC_INLINE constexpr uint32_t projections() const { return gated ? 2 : 1; }
@@ -119,6 +134,11 @@ struct Prepack {
   NC_INLINE constexpr bool gives_back(uint32_t batch, uint32_t row) const {
     return row >> plain.log2_block_rows << plain.log2_block_rows == row &&
            (batch == 0 || plain.matrix_scale_rows != 0);
+  }
+
+  // Each matrix has a copy of a shared global scale, in the same way.
+  NC_INLINE constexpr bool moves_global_scale(uint32_t batch) const {
+    return !unpack || batch == 0 || plain.matrix_global_scales != 0;
   }
 };
 

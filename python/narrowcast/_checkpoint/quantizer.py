@@ -11,7 +11,8 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer
 
 from narrowcast._checkpoint.source import owner
-from narrowcast._layers.linear import Linear, aligned
+from narrowcast._layers.holder import aligned
+from narrowcast._layers.linear import Linear
 from narrowcast._layers.swap import swap_named
 
 

@@ -16,8 +16,9 @@ from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, as_scheme
 from narrowcast._functions.quantize import quantize
 from narrowcast._layers.choice import HEAD, as_patterns, choose, warn_if_little
+from narrowcast._layers.holder import aligned
 from narrowcast._layers.hosts import is_conv1d
-from narrowcast._layers.linear import Linear, aligned, check_schemes, float_weight
+from narrowcast._layers.linear import Linear, check_schemes, float_weight
 from narrowcast._layers.model import finite_amax
 from narrowcast._layers.swap import accept_older_state_dicts
 

@@ -68,6 +68,11 @@ def swiglu_numbers(activation: Gate | None) -> tuple[float | None, ...]:
     return activation.alpha, activation.limit, activation.up_offset
 
 
+def all_swiglu_numbers(activation: Gate | None) -> tuple[float | None, ...]:
+    """For the operators that always take them."""
+    return swiglu_numbers(activation) or (1.0, None, 0.0)
+
+
 def activated(activation: Gate | None, x: Tensor) -> Tensor:
     if not isinstance(activation, SwiGLU):
         return FORMULAS[activation or "identity"](x)

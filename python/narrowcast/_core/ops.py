@@ -99,11 +99,49 @@ def _fake_unpack(outline: Tensor, scheme: int, **_: Any) -> list[Tensor]:
     )
 
 
-def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int, **_: Any) -> Tensor:
+def _fake_unpack_stacked(shape_tensor: Tensor, scheme: int, **_: Any) -> list[Tensor]:
+    parts = _fake_unpack(shape_tensor, scheme)
+    return [part.new_empty(shape_tensor.shape[0]) if part.dim() == 1 else part for part in parts]
+
+
+def _weight_shape(w: Tensor, w_scale: Tensor | None) -> Sequence[int]:
+    """But for K, where two codes share a byte."""
     prepacked = w.dim() == 1 and w_scale is not None and w_scale.dim() > 2
-    shape = w_scale.shape[:-1] if w_scale is not None and prepacked else w.shape
-    dtype = next(dtype for dtype, code in layouts.OUT_DTYPES.items() if code == epilogue % 16)
-    return a.new_empty(layouts.product_shape(a.shape, shape), dtype=dtype)
+    return w_scale.shape[:-1] if w_scale is not None and prepacked else w.shape
+
+
+def _out_dtype(epilogue: int) -> torch.dtype:
+    return next(dtype for dtype, code in layouts.OUT_DTYPES.items() if code == epilogue % 16)
+
+
+def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int, **_: Any) -> Tensor:
+    return a.new_empty(layouts.product_shape(a.shape, _weight_shape(w, w_scale)), dtype=_out_dtype(epilogue))
+
+
+def _fake_grouped_product(
+    sources: Tensor | None, a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int, **_: Any
+) -> Tensor:
+    rows = (a if sources is None else sources).shape[:1]
+    return a.new_empty((*rows, *_weight_shape(w, w_scale)[-2:-1]), dtype=_out_dtype(epilogue))
+
+
+def _fake_route(logits: Tensor, k: int, **_: Any) -> tuple[Tensor, ...]:
+    return tuple(
+        logits.new_empty((logits.shape[0], k), dtype=dtype) for dtype in (torch.int32, torch.float32)
+    )
+
+
+def _fake_sort(ids: Tensor, experts: int, **_: Any) -> tuple[Tensor, ...]:
+    shapes = (experts,), (experts,), (ids.numel(),), ids.shape
+    return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+def _fake_combine(rows: Tensor, slot_rows: Tensor, **_: Any) -> Tensor:
+    return rows.new_empty((slot_rows.shape[0], rows.shape[-1]))
+
+
+def _fake_experts(x: Tensor, **_: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 def _operator(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,3 +195,13 @@ swiglu_linear = _operator("swiglu_linear", empty_product)
 swiglu_linear_out = _operator("swiglu_linear_out", _fake_mutation)
 swiglu_fused = _operator("swiglu_fused", _fake_fused)
 swiglu_fused_out = _operator("swiglu_fused_out", _fake_mutation)
+unpack_stacked = _operator("unpack_stacked", _fake_unpack_stacked)
+grouped_linear = _operator("grouped_linear", _fake_grouped_product)
+grouped_linear_out = _operator("grouped_linear_out", _fake_mutation)
+grouped_linear_survey = _operator("grouped_linear_survey", lambda **_: "")
+route = _operator("route", _fake_route)
+sort_by_expert = _operator("sort_by_expert", _fake_sort)
+combine = _operator("combine", _fake_combine)
+combine_out = _operator("combine_out", _fake_mutation)
+experts = _operator("experts", _fake_experts)
+experts_out = _operator("experts_out", _fake_mutation)

@@ -23,10 +23,11 @@ def _prepacking_helps(w: Quantized) -> bool:
 class Prepacked:
     """What `prepack` returns. Pickles and copies hold the plain weight, and prepack it again."""
 
-    __slots__ = ("_contents", "dtype", "scheme")
+    __slots__ = ("_contents", "_stacked", "dtype", "scheme")
 
     # The weight itself, or its bytes and its shape tensor, as csrc/prepacked.hpp has them.
     _contents: Quantized | tuple[Tensor, Tensor]
+    _stacked: bool  # as the weight was; its bytes do not show it
     scheme: Scheme
     dtype: torch.dtype
 
@@ -35,7 +36,7 @@ class Prepacked:
             raise TypeError(f"w is {describe(w)}; it must be a Quantized")
         if len(w.shape) < 2:
             raise ValueError(f"w has shape {list(w.shape)}; a weight must be [..., N, K]")
-        self.scheme, self.dtype = w.scheme, w.dtype
+        self.scheme, self.dtype, self._stacked = w.scheme, w.dtype, w._stacked
         if w.data.numel() > 0 and len(w.shape) <= _MAX_RANK and _prepacking_helps(w):
             shape_tensor = w.data.new_empty(
                 (*w.shape, 0), dtype=torch.uint8 if w.offset is None else w.offset.dtype
@@ -57,7 +58,7 @@ class Prepacked:
         if isinstance(self._contents, Quantized):
             return self._contents
         of = changed_scheme(self.scheme, scale_layout="row_major")
-        data, scale, *rest = ops.unpack(*self._contents, of._code)
+        data, scale, *rest = (ops.unpack_stacked if self._stacked else ops.unpack)(*self._contents, of._code)
         present = of.zero_point, of.two_level, self._contents[1].dtype != torch.uint8
         parts = [data, scale, *(rest.pop(0) if has else None for has in present)]
         odd = ops.value_shape(data, of, False)[-1] != self.shape[-1]
@@ -94,17 +95,20 @@ def refuse_export() -> None:
         raise RuntimeError("a prepacked weight cannot be exported; export the model on the CPU")
 
 
-def prepacked_from(contents: Any, scheme: Scheme, dtype: torch.dtype) -> Prepacked:
+def prepacked_from(contents: Any, scheme: Scheme, dtype: torch.dtype, stacked: bool) -> Prepacked:
     p = object.__new__(Prepacked)
-    p._contents, p.scheme, p.dtype = contents, scheme, dtype
+    p._contents, p.scheme, p.dtype, p._stacked = contents, scheme, dtype, stacked
     return p
 
 
 # With no serialized name, so that torch.export cannot write one to a file.
 _pytree.register_pytree_node(
     Prepacked,
-    lambda p: ([p._contents], (p.scheme, p.dtype)),
+    lambda p: ([p._contents], (p.scheme, p.dtype, p._stacked)),
     lambda leaves, context: prepacked_from(next(iter(leaves)), *context),
-    flatten_with_keys_fn=lambda p: ([(_pytree.GetAttrKey("_contents"), p._contents)], (p.scheme, p.dtype)),
+    flatten_with_keys_fn=lambda p: (
+        [(_pytree.GetAttrKey("_contents"), p._contents)],
+        (p.scheme, p.dtype, p._stacked),
+    ),
 )
 torch.serialization.add_safe_globals([Prepacked])

@@ -20,7 +20,8 @@ class Quantized:
 
     The constructor wraps existing tensors and checks that they fit together. It copies only scales whose
     strides are not the scheme's. `columns` is K, needed where two codes share a byte and K is odd, and
-    `dtype` is the float type that the values came from.
+    `dtype` is the float type that the values came from. For values [E, N, K], a per-tensor or global scale
+    may be [E]: one for each matrix.
     """
 
     __slots__ = ("_odd", "data", "dtype", "global_scale", "offset", "scale", "scheme", "zero_point")
@@ -71,7 +72,10 @@ class Quantized:
             )
 
         layout = layouts.scale_layout(self.shape, of)
-        one = layouts.Layout((1,), (1,))
+        whole = global_scale if of.two_level else scale if of.block == (-1, -1) else None
+        each = data.dim() == 3 and isinstance(whole, Tensor) and whole.numel() == data.shape[0] > 1
+        one = layouts.Layout((data.shape[0] if each else 1,), (1,))
+        layout = one if of.block == (-1, -1) else layout
         self.scale = _placed("scale", scale, (layouts.SCALE_DTYPES[of.scale_format],), layout, data)
         self.zero_point = (
             None if zero_point is None else _placed("zero_point", zero_point, (torch.int32,), layout, data)
@@ -133,7 +137,11 @@ class Quantized:
         if scale_layout == self.scheme.scale_layout:
             return self
         of = changed_scheme(self.scheme, scale_layout=scale_layout)
-        moved = ops.with_layout(of._code, *self._arguments())
+        if self._stacked and of.block == (-1, -1):
+            return assembled(self._parts(), of, self.dtype, self._odd)
+        # The operator leaves the global scale alone, and takes only one.
+        *before, global_scale, offset = self._arguments()
+        moved = ops.with_layout(of._code, *before, None if global_scale is None else global_scale[:1], offset)
         zero_point = moved[1] if of.zero_point else None
         offset = None if self.offset is None else moved[1]
         return assembled(
@@ -146,6 +154,8 @@ class Quantized:
             return self
         if self.scheme.format != "e4m3":
             raise ValueError(f"the format is {self.scheme.format}; to_fnuz takes e4m3")
+        if self._stacked:
+            return stacked([each.to_fnuz() for each in self._matrices()], self.scheme.scale_layout)
         code_max = self.scheme.code_max
         of = changed_scheme(
             self.scheme, format="e4m3fnuz", code_max=None if code_max is None else max(code_max / 2, 2)
@@ -185,8 +195,14 @@ class Quantized:
                 None if part is None else blocks.share(part, self.shape, of.block, block, dim, size, index)
                 for part in (whole.scale, whole.zero_point, whole.offset)
             )
+            global_scale = self.global_scale
+            if self._stacked and dim == -3:
+                scale, zero_point, offset, global_scale = (
+                    part.split(size)[index] if part is not None and part.dim() == 1 else part
+                    for part in (scale, zero_point, offset, global_scale)
+                )
             assert scale is not None
-            others: Any = {"zero_point": zero_point, "global_scale": self.global_scale, "offset": offset}
+            others: Any = {"zero_point": zero_point, "global_scale": global_scale, "offset": offset}
             q = Quantized(data, scale, finer, columns=columns, dtype=self.dtype, **others)
             return q.with_layout(of.scale_layout)
 
@@ -209,6 +225,25 @@ class Quantized:
 
     def _parts(self) -> list[Tensor | None]:
         return [self.data, self.scale, self.zero_point, self.global_scale, self.offset]
+
+    @property
+    def _stacked(self) -> bool:
+        """Whether each matrix has its own per-tensor or global scale."""
+        if self.global_scale is not None:
+            return self.global_scale.numel() > 1
+        return self.scheme.block == (-1, -1) and self.scale.numel() > 1
+
+    def _matrices(self) -> list["Quantized"]:
+        """Of a stacked weight, as views with row-major scales."""
+        whole = self.with_layout("row_major")
+
+        def part_of(part: Tensor | None, index: int) -> Tensor | None:
+            return None if part is None else part[index : index + 1] if part.dim() == 1 else part[index]
+
+        return [
+            assembled([part_of(part, index) for part in whole._parts()], whole.scheme, self.dtype, self._odd)
+            for index in range(self.shape[0])
+        ]
 
     def _arguments(self) -> tuple[Any, ...]:
         """As the operators take a quantized tensor."""
@@ -238,6 +273,21 @@ def from_parts(parts: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, odd:
     q.dtype = dtype
     q._odd = odd
     return q
+
+
+def stacked(matrices: Sequence[Quantized], scale_layout: ScaleLayout) -> Quantized:
+    """Joins matrices that are alike, and have row-major scales."""
+
+    def joined(parts: Sequence[Any]) -> Tensor | None:
+        if parts[0] is None:
+            return None
+        # torch cannot join every one-byte float.
+        dtype = parts[0].dtype
+        join = torch.cat if parts[0].dim() == 1 else torch.stack
+        return join([part.view(torch.uint8 if dtype.itemsize == 1 else dtype) for part in parts]).view(dtype)
+
+    parts = map(joined, zip(*(each._parts() for each in matrices), strict=True))
+    return assembled(parts, matrices[0].scheme, matrices[0].dtype, matrices[0]._odd).with_layout(scale_layout)
 
 
 def _checked_codes(data: Any, of: Scheme) -> Tensor:

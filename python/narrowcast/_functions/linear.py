@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,43 +15,23 @@ from narrowcast._core.activation import (
     swiglu_numbers,
     up_factor,
 )
-from narrowcast._core.checks import as_number, check_values, describe, mark_written
-from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, OUT_DTYPES
+from narrowcast._core.checks import check_values, mark_written
+from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES
 from narrowcast._core.prepack import Prepacked
 from narrowcast._core.quantized import Quantized
-from narrowcast._functions.quantize import cast, dequantize, for_mutating_call
-
-Factor = Tensor | Quantized
-Weight = Tensor | Quantized | Prepacked
-
-
-class _Operand(NamedTuple):
-    """FactorArguments of csrc/linear_operators.cpp. A bare tensor has only its data."""
-
-    data: Any = None
-    scale: Tensor | None = None
-    scheme: int = 0
-    odd: bool = False
-    zero_point: Tensor | None = None
-    global_scale: Tensor | None = None
-    offset: Tensor | None = None
-
-
-class _Options(NamedTuple):
-    """OptionArguments of csrc/linear_operators.cpp."""
-
-    epilogue: int
-    bias: Tensor | None = None
-    bias_up: Tensor | None = None
-    out_scale: Tensor | None = None
-    out_offset: Tensor | None = None
-    scale: float = 1.0
-    scale_up: float = 1.0
-    out_scale_value: float = 1.0
-    out_offset_value: float = 0.0
-
-
-_ABSENT = _Operand()
+from narrowcast._functions.operands import (
+    ABSENT,
+    Factor,
+    Operand,
+    Options,
+    Weight,
+    check_biases,
+    epilogue_code,
+    gate_and_up,
+    operand_of,
+    options_of,
+)
+from narrowcast._functions.quantize import cast, dequantize
 
 
 def linear(
@@ -79,9 +59,9 @@ def linear(
         out_scale, out_offset: for FP8 or int8, whose codes are result / out_scale + out_offset.
             Each is a number, or a tensor of one float or N.
     """
-    epilogue = _epilogue(a, activation_code(activation, gated=False), out_dtype, out, fast_accum)
+    epilogue = epilogue_code(a, activation_code(activation, gated=False), out_dtype, out, fast_accum)
     w = _weight_for(a, w)
-    left, right = _factor("a", a), _factor("w", w)
+    left, right = operand_of("a", a), operand_of("w", w)
     if bias is not None:
         check_values("bias", bias)
     usual = out is None and out_scale is None and out_offset is None and type(scale) is float and scale == 1
@@ -91,8 +71,8 @@ def linear(
             left.data, left.scale, left.scheme, right.data, right.scale, right.scheme, epilogue, bias
         )
         return result
-    options = _options(epilogue, bias, None, scale, 1.0, out_scale, out_offset)
-    return _run((a, w), (left, right, _ABSENT), options, activation, out)
+    options = options_of(epilogue, bias, None, scale, 1.0, out_scale, out_offset)
+    return _run((a, w), (left, right, ABSENT), options, activation, out)
 
 
 def gated_linear(
@@ -115,23 +95,19 @@ def gated_linear(
 
     The weights have one shape and one scheme. A SwiGLU also clamps both factors. All else is as in `linear`.
     """
-    epilogue = _epilogue(a, activation_code(activation, gated=True), out_dtype, out, fast_accum)
+    epilogue = epilogue_code(a, activation_code(activation, gated=True), out_dtype, out, fast_accum)
     w_gate, w_up = _weight_for(a, w_gate), _weight_for(a, w_up)
-    if isinstance(w_gate, Prepacked) != isinstance(w_up, Prepacked):
-        raise TypeError("only one of w_gate and w_up is prepacked; prepack both, or neither")
-    operands = _factor("a", a), _factor("w_gate", w_gate), _factor("w_up", w_up)
-    for name, bias in (("bias_gate", bias_gate), ("bias_up", bias_up)):
-        if bias is not None:
-            check_values(name, bias)
-    options = _options(epilogue, bias_gate, bias_up, scale_gate, scale_up, out_scale, out_offset)
+    operands = operand_of("a", a), *gate_and_up(w_gate, w_up)
+    check_biases(bias_gate=bias_gate, bias_up=bias_up)
+    options = options_of(epilogue, bias_gate, bias_up, scale_gate, scale_up, out_scale, out_offset)
     return _run((a, w_gate, w_up), operands, options, activation, out)
 
 
 def survey(a: Factor, weights: Sequence[Weight], out: Tensor, fast_accum: bool) -> tuple[str, str, list[str]]:
     """The device's name, the table's word for these types, and the legal plans, the cost model's first."""
-    w, up = _factor("w", weights[0]), _factor("w_up", weights[1]) if len(weights) > 1 else _ABSENT
-    options = _Options(_epilogue(a, 0, None, out, fast_accum))
-    device, types, *plans = ops.linear_survey(out, *_factor("a", a), *w, *up, *options).split("\n")
+    w, up = operand_of("w", weights[0]), operand_of("w_up", weights[1]) if len(weights) > 1 else ABSENT
+    options = Options(epilogue_code(a, 0, None, out, fast_accum))
+    device, types, *plans = ops.linear_survey(out, *operand_of("a", a), *w, *up, *options).split("\n")
     return device, types, plans
 
 
@@ -142,55 +118,8 @@ def _weight_for(a: Any, w: Weight) -> Weight:
     return w
 
 
-def _factor(name: str, value: Any) -> _Operand:
-    if isinstance(value, Quantized) or (isinstance(value, Prepacked) and name != "a"):
-        data, scale, *others = value._arguments()
-        return _Operand(data, for_mutating_call(scale), *others)
-    if isinstance(value, Tensor) and value.dtype in OUT_DTYPES:
-        return _Operand(value)
-    raise TypeError(
-        f"{name} is {describe(value)}; it must be a Quantized, or a tensor of floats, FP8 or int8"
-    )
-
-
-def _is_brief(w: _Operand) -> bool:
+def _is_brief(w: Operand) -> bool:
     return not w.odd and w.zero_point is None and w.global_scale is None and w.offset is None
-
-
-def _epilogue(a: Any, activation: int, out_dtype: Any, out: Any, fast_accum: Any) -> int:
-    if out is not None:
-        if not isinstance(out, Tensor):
-            raise TypeError(f"out is {describe(out)}; it must be a tensor")
-        if out_dtype not in (None, out.dtype):
-            raise TypeError(f"out_dtype is {out_dtype}, and out is {out.dtype}; make them agree")
-        out_dtype = out.dtype
-    elif out_dtype is None:
-        out_dtype = a.dtype if isinstance(a, Factor) and a.dtype in FLOAT_DTYPES else torch.bfloat16
-    if not isinstance(out_dtype, torch.dtype) or out_dtype not in OUT_DTYPES:
-        raise TypeError(
-            f"the output's type is {out_dtype!r}; it must be one of {', '.join(map(str, OUT_DTYPES))}"
-        )
-    if not isinstance(fast_accum, bool):
-        raise TypeError(f"fast_accum is {fast_accum!r}; it must be True or False")
-    return OUT_DTYPES[out_dtype] + 16 * activation + (256 if fast_accum else 0)
-
-
-def _tensor_or_number(name: str, value: Any, default: float) -> tuple[Tensor | None, float]:
-    if value is None:
-        return None, default
-    if isinstance(value, int | float):
-        return None, as_number(name, value)
-    check_values(name, value)
-    return value, default
-
-
-def _options(
-    epilogue: int, bias: Any, bias_up: Any, scale: Any, scale_up: Any, out_scale: Any, out_offset: Any
-) -> _Options:
-    out_scale, divisor = _tensor_or_number("out_scale", out_scale, 1.0)
-    out_offset, addend = _tensor_or_number("out_offset", out_offset, 0.0)
-    scales = as_number("scale", scale), as_number("scale_up", scale_up)
-    return _Options(epilogue, bias, bias_up, out_scale, out_offset, *scales, divisor, addend)
 
 
 def _runs_in_torch(a: Tensor) -> bool:
@@ -200,8 +129,8 @@ def _runs_in_torch(a: Tensor) -> bool:
 
 def _run(
     factors: tuple[Weight, ...],
-    operands: tuple[_Operand, _Operand, _Operand],
-    options: _Options,
+    operands: tuple[Operand, Operand, Operand],
+    options: Options,
     activation: Gate | None,
     out: Tensor | None,
 ) -> Tensor:
@@ -232,7 +161,7 @@ def values_of(factor: Weight) -> Tensor:
 
 
 def _by_torch(
-    factors: tuple[Weight, ...], dtype: torch.dtype, options: _Options, activation: Gate | None
+    factors: tuple[Weight, ...], dtype: torch.dtype, options: Options, activation: Gate | None
 ) -> Tensor:
     a, w, *up = factors
     x = values_of(a)

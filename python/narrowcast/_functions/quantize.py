@@ -153,12 +153,20 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32, *, out: Tensor 
     if not isinstance(q, Quantized):
         raise TypeError(f"q is {describe(q)}; it must be a Quantized, so wrap codes and scales in one")
     check_float_dtype(dtype)
+    if out is None and q._stacked:
+        out = q.data.new_empty(q.shape, dtype=dtype)
     if out is None:
         result: Tensor = ops.dequantize(FLOAT_DTYPES.index(dtype) + 1, *q._arguments())
         return result
     check_values("out", out)
     if dtype not in (out.dtype, torch.float32):
         raise TypeError(f"dtype is {dtype}, and out is {out.dtype}; make them agree, or leave dtype out")
+    if q._stacked:
+        if out.shape != q.shape:
+            raise ValueError(f"out has shape {list(out.shape)}; it must have shape {list(q.shape)}")
+        for index, matrix in enumerate(q._matrices()):
+            dequantize(matrix, out=out[index])
+        return out
     data, scale, *others = q._arguments()
     ops.dequantize_out(out, data, for_mutating_call(scale), *others)
     mark_written(out)

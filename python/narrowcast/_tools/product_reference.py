@@ -7,7 +7,8 @@ from torch import Tensor
 
 from narrowcast._core.activation import FORMULAS
 from narrowcast._core.layouts import FLOAT_DTYPES
-from narrowcast._functions.linear import Factor, Weight, values_of
+from narrowcast._functions.linear import values_of
+from narrowcast._functions.operands import Factor, Weight
 from narrowcast._tools.verify.check import last_place
 
 _STEEPEST_ACTIVATION = 1.13  # but for relu2

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "gpu/launch.hpp"
+#include "matmul/expected_tiles.hpp"
 
 namespace narrowcast::matmul::general {
 namespace {
@@ -20,8 +21,17 @@ MmaType mma_type(const problem::Linear& problem, const DeviceFacts& facts) {
   return facts.multiplies(format) ? MmaType::fp8 : MmaType::halves;
 }
 
-kernels::DenseSchedule schedule_of(const problem::Linear& problem, const LinearPlan& plan) {
-  return {problem, static_cast<uint32_t>(plan.tokens), plan.channels / problem.projections()};
+kernels::general::Args arguments_for(const problem::Linear& problem, const LinearPlan& plan) {
+  const auto rows = static_cast<uint32_t>(plan.tokens);
+  const uint32_t channels = plan.channels / problem.projections();
+  kernels::general::Args args{.problem = problem};
+  if (problem.grouped) {
+    args.grouped = {problem, rows, channels, rows};
+  } else {
+    args.schedule = {problem, rows, channels};
+  }
+  args.grid.blocks = problem.grouped ? args.grouped.limit : args.schedule.count;
+  return args;
 }
 
 void add_candidates(const problem::Linear& problem, const DeviceFacts& facts, std::vector<Candidate>& all) {
@@ -35,7 +45,7 @@ void add_candidates(const problem::Linear& problem, const DeviceFacts& facts, st
 double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts) {
   const LinearPlan& plan = candidate.plan;
   const double waves =
-      std::ceil(schedule_of(problem, plan).count / (kResidentBlocks * facts.multiprocessors));
+      std::ceil(ExpectedTiles(problem, plan).count / (kResidentBlocks * facts.multiprocessors));
   const double steps =
       formats::ceil_div(problem.k, problem.a.quantized() ? 128 : 64) * (plan.channels / 128.0);
   return kStartMicroseconds +
@@ -44,11 +54,9 @@ double microseconds(const problem::Linear& problem, const Candidate& candidate, 
 
 Status launch(const Context& context, const DeviceFacts& facts, const problem::Linear& problem,
               const Candidate& candidate) {
-  const kernels::DenseSchedule schedule = schedule_of(problem, candidate.plan);
-  const plan::Launch<kernels::general::Args> planned{
-      .instance = candidate.instance,
-      .threads = kernels::general::kThreads,
-      .args = {.grid = {.blocks = schedule.count}, .schedule = schedule, .problem = problem}};
+  const plan::Launch<kernels::general::Args> planned{.instance = candidate.instance,
+                                                     .threads = kernels::general::kThreads,
+                                                     .args = arguments_for(problem, candidate.plan)};
   return gpu::launch_all(context, facts, planned, kernel(candidate.instance));
 }
 

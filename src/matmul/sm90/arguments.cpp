@@ -36,6 +36,11 @@ TensorMapSpec clippable(TensorMapSpec map) {
   return map;
 }
 
+TensorMapSpec subtile_map(const problem::Linear& problem, const Instance& instance) {
+  const uint32_t bytes = kernels::sm90::subtile_columns(instance.channels) * size_of(problem.out_dtype);
+  return boxed(clippable(output_map(problem)), std::min(128U, bytes), kSubtileRows);
+}
+
 // Copied word by word, the activations' scales would cost the largest tile 5%. Small tiles do better that
 // way.
 void load_scales_by_tma(const problem::Linear& problem, uint32_t tokens, Launch& launch) {
@@ -69,9 +74,7 @@ void add_8_bit_arguments(const problem::Linear& problem, const Instance& instanc
     launch.w[i] = boxed(operand_map(problem, problem.w[i], problem.n), kStep, channels);
   launch.args.stage_bytes += channels * problem.projections() * kStep;
   if (!instance.split_k) {
-    const uint32_t bytes =
-        std::min(128U, kernels::sm90::subtile_columns(instance.channels) * size_of(problem.out_dtype));
-    launch.out = boxed(clippable(output_map(problem)), bytes, kSubtileRows);
+    launch.out = subtile_map(problem, instance);
     if (instance.tokens > 128) load_scales_by_tma(problem, instance.tokens, launch);
   }
   if (!problem.a.offset) return;
@@ -83,6 +86,21 @@ void add_8_bit_arguments(const problem::Linear& problem, const Instance& instanc
                         .rows = static_cast<uint32_t>(weight_rows(problem)),
                         .n = problem.n,
                         .k = problem.k};
+}
+
+void add_grouped_arguments(const problem::Linear& problem, const Instance& instance, const DeviceFacts& facts,
+                           Launch& launch) {
+  kernels::sm90::Args& args = launch.args;
+  args.grouped = grouped_schedule_of(problem, instance);
+  const uint32_t resident = facts.multiprocessors * (instance.split_k ? 2 : 1);
+  args.clusters = args.cluster > 1 ? args.grouped.limit : std::min(args.grouped.limit, resident);
+  launch.blocks = args.clusters * args.cluster;
+  if (instance.weight_only()) return;
+  const uint32_t channels = std::min<uint32_t>(instance.channels / 2, problem.n);
+  for (uint32_t i = 0; i < problem.projections(); ++i)
+    launch.w[i] = boxed(operand_map(problem, problem.w[i], problem.n), kStep, channels);
+  args.stage_bytes = channels * kStep;
+  if (!instance.split_k) launch.out = subtile_map(problem, instance);
 }
 
 }  // namespace
@@ -121,6 +139,13 @@ kernels::DenseSchedule schedule_of(const problem::Linear& problem, const LinearP
   return {problem, static_cast<uint32_t>(plan.tokens), plan.channels / problem.projections() * side_by_side};
 }
 
+kernels::GroupedSchedule grouped_schedule_of(const problem::Linear& problem, const Instance& instance) {
+  // Tokens are the MMA's rows only in the larger 8-bit tile.
+  const uint32_t granule = instance.weight_only() || instance.split_k ? 16 : 64;
+  return {problem, static_cast<uint32_t>(instance.tokens), instance.channels / problem.projections(),
+          granule};
+}
+
 Launch make_launch(const problem::Linear& problem, const Candidate& candidate, std::byte* workspace,
                    const DeviceFacts& facts, bool dependent) {
   const LinearPlan& plan = candidate.plan;
@@ -129,9 +154,17 @@ Launch make_launch(const problem::Linear& problem, const Candidate& candidate, s
   Launch launch;
   kernels::sm90::Args& args = launch.args;
   args.problem = problem;
-  args.schedule = schedule_of(problem, plan);
+  if (!problem.gated) args.problem.w[1] = problem.w[0];
   args.steps = step_count(problem, instance);
   args.cluster = plan.cluster;
+  const problem::Weight& w = problem.w[0];
+  if (w.blockwise()) args.group_scale_bytes = formats::kPanelRows * size_of(w.scale.dtype);
+  if (w.offset) args.group_offset_bytes = formats::kPanelRows * size_of(w.offset.dtype);
+  if (problem.grouped) {
+    add_grouped_arguments(problem, instance, facts, launch);
+    return launch;
+  }
+  args.schedule = schedule_of(problem, plan);
   const uint32_t resident = std::max(facts.multiprocessors / plan.cluster, 1);
   args.clusters = instance.split_k ? args.schedule.count : std::min(args.schedule.count, resident);
   launch.blocks = args.clusters * plan.cluster;

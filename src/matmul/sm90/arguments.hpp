@@ -35,6 +35,8 @@ uint32_t step_count(const problem::Linear& problem, const Instance& instance);
 // A tile for each cluster, so a pair's is twice as wide as its blocks'.
 kernels::DenseSchedule schedule_of(const problem::Linear& problem, const LinearPlan& plan);
 
+kernels::GroupedSchedule grouped_schedule_of(const problem::Linear& problem, const Instance& instance);
+
 struct Launch {
   uint32_t blocks = 0;
   // The runtime encodes each of these into its namesake in `args`.

@@ -5,6 +5,7 @@
 
 #include "matmul/sm90/arguments.hpp"
 #include "matmul/sm90/family.hpp"
+#include "narrowcast/formats/scalar.hpp"
 
 namespace narrowcast::matmul::sm90 {
 namespace {
@@ -14,14 +15,25 @@ using problem::Operand;
 // From this many steps on, a sum of int8 products could overflow int32.
 constexpr uint32_t kInt32Steps = 1024;
 
+constexpr uint32_t kMostSplitTiles = 2048;
+
+// The grouped kernels' loaders take 16-byte vectors too, and count a row's bytes in 32 bits.
+bool loads(const problem::Linear& problem, const Operand& operand, uint32_t rows) {
+  return tma_takes(operand_map(problem, operand, rows)) &&
+         (!problem.grouped || operand.data.row_bytes < INT32_MAX);
+}
+
+uint32_t input_rows(const problem::Linear& problem) {
+  return problem.grouped ? problem.segments.input_rows : problem.m;
+}
+
 bool takes_8_bits(const problem::Linear& problem) {
   const auto takes = [&](const Operand& operand, uint32_t rows) {
     const bool fp32_scales = operand.scale && operand.scale.dtype == DType::fp32;
     return operand.quantized() && operand.format == problem.a.format && !operand.transposed() &&
-           !operand.prepacked() && tma_takes(operand_map(problem, operand, rows)) &&
-           (fp32_scales || !problem.blockwise());
+           !operand.prepacked() && loads(problem, operand, rows) && (fp32_scales || !problem.blockwise());
   };
-  if (problem.k == 0 || !takes(problem.a, problem.m)) return false;
+  if (problem.k == 0 || !takes(problem.a, input_rows(problem))) return false;
   for (uint32_t i = 0; i < problem.projections(); ++i) {
     if (!takes(problem.w[i], problem.n) || problem.w[i].offset) return false;
   }
@@ -48,12 +60,21 @@ bool promotion_suits(const problem::Linear& problem, const Instance& instance) {
 
 Decoding decoding_of(const problem::Linear& problem) {
   const Operand& w = problem.w[0];
-  if (problem.a.quantized() || !w.prepacked() || !tma_takes(operand_map(problem, problem.a, problem.m)))
+  if (problem.a.quantized() || !w.prepacked() || !loads(problem, problem.a, input_rows(problem)))
     return Decoding::none;
   // One decoding serves both weights.
   if (problem.gated && problem.w[1].offset.dtype != w.offset.dtype) return Decoding::none;
   return kernels::decoding_for(w.format, w.blockwise() ? 1 << w.log2_block_columns : -1, w.scale.dtype,
                                static_cast<bool>(w.offset));
+}
+
+// Their epilogues write floats, and read scales of 16 or 32 bits.
+bool grouped_kernels_suit(const problem::Linear& problem) {
+  const auto suits = [&](const Operand& operand) {
+    return problem.blockwise() || !operand.scale || formats::holds_floats(operand.scale.dtype);
+  };
+  return !problem.a.offset && !formats::holds_codes(problem.out_dtype) && suits(problem.a) &&
+         suits(problem.w[0]);
 }
 
 bool epilogue_suits(const problem::Linear& problem, const Instance& instance) {
@@ -63,12 +84,19 @@ bool epilogue_suits(const problem::Linear& problem, const Instance& instance) {
   const TensorMapSpec out = output_map(problem);
   if (instance.weight_only()) {
     // A thread stores two channels at once.
-    return !problem.gated && !formats::holds_codes(problem.out_dtype) &&
+    return (!problem.gated || instance.grouped) && !formats::holds_codes(problem.out_dtype) &&
            (out.address | out.strides[0] | out.sizes[0]) % (2 * size_of(problem.out_dtype)) == 0;
   }
   // TMA clips a store at a multiple of 16 bytes, and would write past a row that ends between two.
   return tma_takes(out) && out.sizes[0] % 16 == 0 && problem.out_dtype != DType::e4m3fnuz &&
          (!problem.gated || std::has_single_bit<uint32_t>(instance.channels));
+}
+
+uint32_t largest_cluster(const problem::Linear& problem, const Instance& instance) {
+  if (!instance.split_k) return instance.grouped ? 1 : 2;
+  // Splitting K takes a cluster for every tile that any routing could have, and most of those go unused.
+  if (instance.grouped && grouped_schedule_of(problem, instance).limit > kMostSplitTiles) return 1;
+  return step_count(problem, instance);
 }
 
 }  // namespace
@@ -77,10 +105,11 @@ void add_candidates(const problem::Linear& problem, const DeviceFacts& /*facts*/
                     std::vector<Candidate>& all) {
   const Decoding decoding = decoding_of(problem);
   if (decoding == Decoding::none && !takes_8_bits(problem)) return;
+  if (problem.grouped && !grouped_kernels_suit(problem)) return;
   for (size_t index = 0; index < kInstances.size(); ++index) {
     const Instance& instance = kInstances[index];
     if (instance.decoding != decoding || instance.values != problem.a.values ||
-        instance.format != problem.w[0].format)
+        instance.format != problem.w[0].format || instance.grouped != problem.grouped)
       continue;
     if ((!instance.weight_only() && !promotion_suits(problem, instance)) ||
         !epilogue_suits(problem, instance))
@@ -90,7 +119,7 @@ void add_candidates(const problem::Linear& problem, const DeviceFacts& /*facts*/
     if (std::ranges::find(all, plan, &Candidate::plan) != all.end()) continue;
     for (const int cluster : {1, 2, 3, 4, 6, 8}) {
       plan.cluster = cluster;
-      if (std::cmp_less_equal(cluster, instance.split_k ? step_count(problem, instance) : 2))
+      if (std::cmp_less_equal(cluster, largest_cluster(problem, instance)))
         all.push_back({&kFamily, plan, index});
     }
   }

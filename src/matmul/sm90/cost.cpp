@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "matmul/expected_tiles.hpp"
 #include "matmul/sm90/arguments.hpp"
 
 namespace narrowcast::matmul::sm90 {
@@ -103,6 +104,30 @@ double microseconds(const problem::Linear& problem, const Candidate& candidate, 
   const double unsplit = plan.tokens <= 32 && plan.cluster == 1 ? costs.unsplit : 0;
   const bool oversize = plan.tokens > 16 && 2.0 * problem.m <= plan.tokens;
   return (time + (blocks > 1 ? costs.crowding : unsplit)) * (oversize ? costs.oversize : 1);
+}
+
+double grouped_microseconds(const problem::Linear& problem, const Candidate& candidate,
+                            const DeviceFacts& facts) {
+  const LinearPlan& plan = candidate.plan;
+  const Instance& instance = kInstances[candidate.instance];
+  const ExpectedTiles tiles(problem, plan);
+  const double steps = static_cast<double>(ceil_div(ceil_div(problem.k, kStep), plan.cluster));
+  const double usable =
+      facts.multiprocessors * (1 - (plan.cluster > 2 ? kIdleShare : 0) - (plan.cluster > 4 ? kIdleShare : 0));
+  const double blocks = std::ceil(tiles.count * plan.cluster / usable);
+  const double rows = tiles.rows / tiles.down;
+  double work = 0;
+  if (instance.split_k) {
+    work = steps * (blocks * 0.24 + std::ceil(blocks / 2) * 0.08) + blocks * (plan.cluster > 1 ? 1.2 : 0.2);
+  } else {
+    const double step = instance.weight_only() ? std::max(0.7, 1.5 * (rows + 8) / 128)
+                        : rows > 64            ? 0.8
+                                               : 0.6;
+    work = blocks * (steps * step + 1);
+  }
+  const double bytes =
+      tiles.matrices * problem.projections() * problem.n * problem.k * problem.w[0].bits() / 8;
+  return 3 + soft_maximum(work, bytes / kMemoryBytesPerMicrosecond, 0);
 }
 
 }  // namespace narrowcast::matmul::sm90

@@ -29,4 +29,7 @@ const Costs& costs_for(const problem::Linear& problem);
 double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,
                     const Costs& costs);
 
+double grouped_microseconds(const problem::Linear& problem, const Candidate& candidate,
+                            const DeviceFacts& facts);
+
 }  // namespace narrowcast::matmul::sm90

@@ -9,6 +9,7 @@ namespace {
 
 double fitted_microseconds(const problem::Linear& problem, const Candidate& candidate,
                            const DeviceFacts& facts) {
+  if (problem.grouped) return grouped_microseconds(problem, candidate, facts);
   return microseconds(problem, candidate, facts, costs_for(problem));
 }
 

@@ -96,9 +96,40 @@ constexpr void for_each_weight_only_instance(Add add) {
   }
 }
 
+template <class Add>
+constexpr void for_each_grouped_instance(Add add) {
+  const auto add_both = [&add](Instance instance, int split_k_stages, int persistent_stages) {
+    instance.grouped = true;
+    for (const bool split_k : {true, false}) {
+      instance.split_k = split_k;
+      instance.tokens = split_k ? 32 : 128;
+      instance.channels = split_k ? 128 : 256;
+      instance.stages = split_k ? split_k_stages : persistent_stages;
+      add(instance);
+    }
+  };
+  add({.promotion = Promotion::none, .tokens = 128, .channels = 256, .stages = 4, .grouped = true});
+  add_both({.promotion = Promotion::unscaled}, 4, 4);
+  add_both({.promotion = Promotion::tile_scaled}, 4, 4);
+  add_both({.format = Format::int8}, 4, 4);
+  for (const Decoding decoding : kernels::kDecodings) {
+    const Format format = facts_of(decoding).format;
+    const bool four_bits = formats::is_packed(format);
+    if (decoding == Decoding::hif8) continue;
+    for (const DType values : {DType::bf16, DType::fp16}) {
+      add_both({.format = format, .decoding = decoding, .values = values},
+               format == Format::e2m1 ? 5
+               : four_bits            ? 4
+                                      : 3,
+               four_bits ? 7 : 6);
+    }
+  }
+}
+
 inline constexpr auto kInstances = plan::make_table<Instance>([](auto add) {
   for_each_8_bit_instance(add);
   for_each_weight_only_instance(add);
+  for_each_grouped_instance(add);
 });
 
 // instantiate.cpp defines this.

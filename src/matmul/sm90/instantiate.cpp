@@ -5,6 +5,7 @@
 
 #include "gpu/units.hpp"
 #include "matmul/sm90/instances.hpp"
+#include "narrowcast/kernels/matmul/sm90/grouped/kernel.hpp"
 #include "narrowcast/kernels/matmul/sm90/kernel.hpp"
 
 namespace narrowcast {
@@ -14,29 +15,42 @@ namespace sm90 = kernels::sm90;
 using matmul::sm90::kInstances;
 
 constexpr auto main_loop_of(const sm90::Instance& entry) {
-  return std::tuple(entry.weight_only(), entry.promotion, entry.split_k);
+  return std::tuple(entry.weight_only(), entry.promotion, entry.split_k, entry.grouped);
 }
 
 constexpr auto types_of(const sm90::Instance& entry) {
   return std::tuple(entry.format, entry.decoding, entry.values);
 }
 
+template <class C, void (*Kernel)(sm90::Args)>
+gpu::Kernel kernel_of() {
+  return {.handle = device::kernel_handle<sm90::Args, Kernel>(),
+          .threads = C::kThreads,
+          .shared_bytes = sizeof(typename C::Storage)};
+}
+
 struct Compile {
   template <size_t Index>
   static gpu::Kernel kernel() {
     constexpr sm90::Instance kEntry = kInstances[Index];
-    if constexpr (gpu::is_built(kInstances, Index, main_loop_of, types_of)) {
+    if constexpr (!gpu::is_built(kInstances, Index, main_loop_of, types_of)) {
+      return {};
+    } else if constexpr (kEntry.grouped) {
+      using C = sm90::GroupedConfig<
+          std::conditional_t<kEntry.weight_only(),
+                             sm90::WeightOnlyShape<kEntry.decoding, kEntry.values, kEntry.split_k,
+                                                   kEntry.tokens, kEntry.channels, kEntry.stages, 1>,
+                             sm90::EightBitShape<kEntry.format, kEntry.promotion, kEntry.split_k,
+                                                 kEntry.tokens, kEntry.channels, kEntry.stages>>>;
+      return kernel_of<C, sm90::sm90_grouped_linear<C>>();
+    } else {
       using C = std::conditional_t<
           kEntry.weight_only(),
           sm90::WeightOnlyConfig<kEntry.decoding, kEntry.values, kEntry.split_k, kEntry.tokens,
                                  kEntry.channels, kEntry.stages, kEntry.k_slices>,
           sm90::Config<kEntry.format, kEntry.promotion, kEntry.split_k, kEntry.tokens, kEntry.channels,
                        kEntry.stages, kEntry.store_buffers>>;
-      return {.handle = device::kernel_handle<sm90::Args, sm90::sm90_linear<C>>(),
-              .threads = C::kThreads,
-              .shared_bytes = sizeof(typename C::Storage)};
-    } else {
-      return {};
+      return kernel_of<C, sm90::sm90_linear<C>>();
     }
   }
 };

@@ -20,13 +20,17 @@ NC_DEVICE Storage& dynamic_shared() {
   return *reinterpret_cast<Storage*>(nc_shared);
 }
 
-// By a shuffle, which tells the compiler that the whole warp agrees.
-NC_DEVICE uint32_t warp_index() { return __shfl_sync(0xFFFFFFFFU, thread_index() / 32, 0); }
+// The shuffle tells the compiler that the whole warp agrees.
+NC_DEVICE uint32_t uniform(uint32_t value) { return shuffle(value, 0); }
+NC_DEVICE uint32_t warp_index() { return uniform(thread_index() / 32); }
 NC_DEVICE void sync_warp() { __syncwarp(); }
 
 // The two halves of wait_for_inputs. One thread can start the next kernel for its whole block.
 NC_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 NC_DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Before loads that do not follow `wait_for_previous_kernel`, which could else find stale lines in L1.
+NC_DEVICE void acquire_earlier_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // True in one lane of a converged warp.
 NC_DEVICE bool elected() {
@@ -117,7 +121,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives when this thread's calls of `copy_word` so far have landed.
+  // Arrives when this thread's calls of `copy_word` and `copy_vector` so far have landed.
   NC_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }

@@ -1,4 +1,4 @@
-// Asynchronous copies: boxes of a tensor by TMA, and single words.
+// Asynchronous copies: boxes of a tensor by TMA, and single words and vectors.
 #pragma once
 
 #include <cstdint>
@@ -90,7 +90,14 @@ NC_DEVICE void copy_word(void* to, const void* from, bool wanted) {
       : "memory");
 }
 
-NC_DEVICE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Copies the first `bytes` of 16, and fills the rest with zeros. Both addresses are multiples of 16.
+NC_DEVICE void copy_vector(void* to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+NC_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 NC_DEVICE void store_matrices(void* row, const Words<4>& pairs) {

@@ -50,12 +50,11 @@ NC_DEVICE void mma_wait() {
 // The sums come after the other operands, so that each width's list extends the one before.
 #define NC_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define NC_NAMES_32 NC_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define NC_NAMES_64 \
-  NC_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define NC_NAMES_112                                                                 \
-  NC_NAMES_64                                                                        \
-  ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-  ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define NC_NAMES_48 NC_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
+#define NC_NAMES_64 NC_NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
+#define NC_NAMES_80 NC_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
+#define NC_NAMES_96 NC_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
+#define NC_NAMES_112 NC_NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
 #define NC_NAMES_128 NC_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
 #define NC_NAMES_256                                                                                     \
   NC_NAMES_128                                                                                           \
@@ -68,8 +67,11 @@ NC_DEVICE void mma_wait() {
       "+r"(d[(i) + 6]), "+r"(d[(i) + 7])
 #define NC_ACCUMULATORS_16 NC_EIGHT(0)
 #define NC_ACCUMULATORS_32 NC_ACCUMULATORS_16, NC_EIGHT(8)
-#define NC_ACCUMULATORS_64 NC_ACCUMULATORS_32, NC_EIGHT(16), NC_EIGHT(24)
-#define NC_ACCUMULATORS_112 NC_ACCUMULATORS_64, NC_EIGHT(32), NC_EIGHT(40), NC_EIGHT(48)
+#define NC_ACCUMULATORS_48 NC_ACCUMULATORS_32, NC_EIGHT(16)
+#define NC_ACCUMULATORS_64 NC_ACCUMULATORS_48, NC_EIGHT(24)
+#define NC_ACCUMULATORS_80 NC_ACCUMULATORS_64, NC_EIGHT(32)
+#define NC_ACCUMULATORS_96 NC_ACCUMULATORS_80, NC_EIGHT(40)
+#define NC_ACCUMULATORS_112 NC_ACCUMULATORS_96, NC_EIGHT(48)
 #define NC_ACCUMULATORS_128 NC_ACCUMULATORS_112, NC_EIGHT(56)
 #define NC_ACCUMULATORS_256                                                                                 \
   NC_ACCUMULATORS_128, NC_EIGHT(64), NC_EIGHT(72), NC_EIGHT(80), NC_EIGHT(88), NC_EIGHT(96), NC_EIGHT(104), \
@@ -109,9 +111,11 @@ NC_DEVICE void mma_async(Accumulator<Columns>& d, uint64_t rows, uint64_t column
 
 // Starts d += rows x columns on 16-bit values. Register 2c + h of lane l in warp w holds row 16w + l / 4 +
 // 8h, at k = 8c + 2(l % 4) and the next. The registers must not change until the MMA is done.
-template <DType T, int Columns>
-NC_DEVICE void mma_async(Accumulator<Columns>& d, const uint32_t* rows, uint64_t columns) {
-  static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 128 || Columns == 256);
+// `d` may be a wider accumulator, whose first columns it takes.
+template <DType T, int Columns, int Sums>
+NC_DEVICE void mma_async(uint32_t (&d)[Sums], const uint32_t* rows, uint64_t columns) {
+  static_assert(Columns <= 2 * Sums);
+  static_assert(Columns % 16 == 0 && (Columns <= 128 || Columns == 256));
   uint64_t low = 0;
   uint64_t high = 0;
   asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};"
@@ -119,7 +123,11 @@ NC_DEVICE void mma_async(Accumulator<Columns>& d, const uint32_t* rows, uint64_t
       : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));
   NC_WGMMA_HALVES_OF_WIDTH(16);
   NC_WGMMA_HALVES_OF_WIDTH(32);
+  NC_WGMMA_HALVES_OF_WIDTH(48);
   NC_WGMMA_HALVES_OF_WIDTH(64);
+  NC_WGMMA_HALVES_OF_WIDTH(80);
+  NC_WGMMA_HALVES_OF_WIDTH(96);
+  NC_WGMMA_HALVES_OF_WIDTH(112);
   NC_WGMMA_HALVES_OF_WIDTH(128);
   NC_WGMMA_HALVES_OF_WIDTH(256);
 }

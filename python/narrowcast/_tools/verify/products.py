@@ -13,7 +13,8 @@ import narrowcast as nc
 from narrowcast._core.activation import FORMULAS, activated, up_factor
 from narrowcast._core.layouts import CODE_DTYPES
 from narrowcast._core.scheme import PRESETS, Scheme
-from narrowcast._functions.linear import Factor, values_of
+from narrowcast._functions.linear import values_of
+from narrowcast._functions.operands import Factor
 from narrowcast._tools.shapes import DECODE, LAYERS, PREFILL
 from narrowcast._tools.verify.check import SWIGLU, Check, last_place, same_bytes, same_quantized, within
 from narrowcast._tools.verify.inputs import SCHEMES

@@ -35,24 +35,35 @@ struct LeftToEpilogue {
   float factor = 1;
 };
 
-template <int Tokens, int Channels>
+// Without `Codes`, the output holds floats, and the activations have no offset left to apply.
+template <int Tokens, int Channels, bool Codes = true>
 struct alignas(16) EpilogueScales {
   device::Shared<ScaleAndBias, Channels> channel;
   device::Shared<ScaleAndOffset, Tokens> token;
-  device::Shared<float, Channels> weight_sum;
-  device::Shared<OutputScale, Channels> output;
+  device::Shared<float, Codes ? Channels : 1> weight_sum;
+  device::Shared<OutputScale, Codes ? Channels : 1> output;
 
-  // `threads` threads share the work. Rows past an edge repeat the last one.
+  // `threads` threads share the work. Rows past an edge repeat the last one. input_row(token) gives a live
+  // token's row of the activations.
+  template <class InputRow>
   NC_DEVICE void load(const problem::Linear& problem, const Tile& tile, const LeftToEpilogue& left,
-                      uint32_t thread, uint32_t threads) {
+                      uint32_t thread, uint32_t threads, InputRow input_row) {
+    static_assert(Codes);
     NC_NO_UNROLL
     for (uint32_t index = thread; index < Channels + Tokens; index += threads) {
       if (index < Channels) {
         load_channel(problem, tile, left, index);
       } else {
-        load_token(problem, tile, left, index - Channels);
+        const uint32_t of_token = index - Channels;
+        token.store(of_token,
+                    load_token(problem, tile, left, input_row(formats::smaller(of_token, tile.rows - 1))));
       }
     }
+  }
+
+  NC_DEVICE void load(const problem::Linear& problem, const Tile& tile, const LeftToEpilogue& left,
+                      uint32_t thread, uint32_t threads) {
+    load(problem, tile, left, thread, threads, [&](uint32_t index) { return tile.input_row + index; });
   }
 
   // `AddsOffset` is for a main loop that multiplied the activations' codes without their offset.
@@ -63,15 +74,14 @@ struct alignas(16) EpilogueScales {
   }
 
  private:
-  NC_DEVICE void load_token(const problem::Linear& problem, const Tile& tile, const LeftToEpilogue& left,
-                            uint32_t index) {
+  static NC_DEVICE ScaleAndOffset load_token(const problem::Linear& problem, const Tile& tile,
+                                             const LeftToEpilogue& left, uint32_t row) {
     const problem::Operand& a = problem.a;
-    const uint32_t row = tile.input_row + formats::smaller(index, tile.rows - 1);
     const uint64_t at = a.scale_index(tile.input_matrix, {row, 0});
     const PendingFloat scale(a.scale, at, 1, left.scales);
     const PendingFloat offset(a.offset, at, 0, left.weight_sums != nullptr);
     const float global_scale = device::load_global_scale(a.global_scale);
-    token.store(index, {scale.get() * global_scale, offset.get() * a.offset_sign()});
+    return {scale.get() * global_scale, offset.get() * a.offset_sign()};
   }
 
   NC_DEVICE void load_channel(const problem::Linear& problem, const Tile& tile, const LeftToEpilogue& left,
@@ -83,10 +93,10 @@ struct alignas(16) EpilogueScales {
       return PendingFloat(values.array, row * values.stride, values.value);
     };
     const PendingFloat scale(w.scale, w.scale_index(tile.weight, {row, 0}), 1, left.scales);
-    const PendingFloat bias(w.bias, row, 0);
+    const PendingFloat bias(w.bias_of(tile.weight), row, 0);
     const PendingFloat out_scale = pending(problem.out_scale);
     const PendingFloat out_offset = pending(problem.out_offset);
-    const float global_scale = device::load_global_scale(w.global_scale);
+    const float global_scale = device::load_global_scale(w.global_scale_of(tile.weight));
     const uint64_t matrix =
         uint64_t{w.matrix_bytes == 0 ? 0 : tile.weight} * problem.projections() + place.projection;
     const float* sums = left.weight_sums;

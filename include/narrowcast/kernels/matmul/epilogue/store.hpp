@@ -87,13 +87,13 @@ NC_DEVICE void store_fragment_as(const problem::Linear& problem, const Tile& til
   });
 }
 
-template <int N>
+template <bool Codes, int N>
 NC_DEVICE void store_fragment(const problem::Linear& problem, const Tile& tile,
                               const OutputFragment& fragment, const float (&values)[N]) {
   const DType dtype = problem.out_dtype;
   if (dtype == DType::bf16) return store_fragment_as<DType::bf16>(problem, tile, fragment, values);
   if (dtype == DType::fp16) return store_fragment_as<DType::fp16>(problem, tile, fragment, values);
-  if (dtype == DType::fp32) return store_fragment_as<DType::fp32>(problem, tile, fragment, values);
+  if (dtype == DType::fp32 || !Codes) return store_fragment_as<DType::fp32>(problem, tile, fragment, values);
   if (dtype == DType::e4m3) return store_fragment_as<DType::e4m3>(problem, tile, fragment, values);
   if (dtype == DType::e5m2) return store_fragment_as<DType::e5m2>(problem, tile, fragment, values);
   if (dtype == DType::int8) return store_fragment_as<DType::int8>(problem, tile, fragment, values);
@@ -102,9 +102,9 @@ NC_DEVICE void store_fragment(const problem::Linear& problem, const Tile& tile,
 
 // read(fragment, channel, sums) gives the sums of four channels, for the fragment's next `Batch` tokens.
 // `threads` threads share the work. With so few of them, it is the batch that hides latency.
-template <bool AddsOffset, int Batch, int Tokens, int Channels, class Read>
+template <bool AddsOffset, int Batch, int Tokens, int Channels, bool Codes, class Read>
 NC_DEVICE void write_tile(const problem::Linear& problem, const Tile& tile,
-                          EpilogueScales<Tokens, Channels>& scales, uint32_t thread, uint32_t threads,
+                          EpilogueScales<Tokens, Channels, Codes>& scales, uint32_t thread, uint32_t threads,
                           Read read) {
   const uint32_t halved = problem.gated ? 1 : 0;  // a gated tile has half as many columns of output
   OutputFragment fragment{.channel = 4 * thread % Channels & (Channels - 1) >> halved,
@@ -125,9 +125,9 @@ NC_DEVICE void write_tile(const problem::Linear& problem, const Tile& tile,
   NC_NO_UNROLL
   for (; fragment.first_token < fragment.end; fragment.first_token += Batch * fragment.stride) {
     float values[4 * Batch];
-    finish_values(problem, values, project,
-                  [&](int i) { return scales.output.load(fragment.channel + i % 4); });
-    store_fragment(problem, tile, fragment, values);
+    finish_values<true, Codes>(problem, values, project,
+                               [&](int i) { return scales.output.load(fragment.channel + i % 4); });
+    store_fragment<Codes>(problem, tile, fragment, values);
   }
 }
 

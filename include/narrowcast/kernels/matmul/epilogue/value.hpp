@@ -48,13 +48,14 @@ using UpProjection = std::true_type;
 // Works out N values of the output, all but their rounding.
 //   project(tag, values)   fills in one projection's N values, by `scaled_and_biased`
 //   output_scale(i)        gives the OutputScale of value i
-// A kernel that is never planned with a gate or an 8-bit output sets `Plain`, and has no code for them.
-template <bool Plain = false, int N, class Project, class GetOutputScale>
+// A kernel that is never planned with a gate, or with an 8-bit output, clears that flag and has no code for
+// it.
+template <bool MayGate, bool Codes, int N, class Project, class GetOutputScale>
 NC_DEVICE void finish_values(const problem::Linear& problem, float (&values)[N], Project project,
                              [[maybe_unused]] GetOutputScale output_scale) {
   project(FirstProjection{}, values);
-  activate<!Plain>(problem.activation, problem.swiglu, values);
-  if constexpr (!Plain) {
+  activate<MayGate>(problem.activation, problem.swiglu, values);
+  if constexpr (MayGate) {
     if (problem.gated) {
       float up[N];
       project(UpProjection{}, up);
@@ -62,6 +63,8 @@ NC_DEVICE void finish_values(const problem::Linear& problem, float (&values)[N],
       NC_UNROLL
       for (int i = 0; i < N; ++i) values[i] *= up[i];
     }
+  }
+  if constexpr (Codes) {
     if (size_of(problem.out_dtype) != 1) return;
     NC_UNROLL
     for (int i = 0; i < N; ++i) values[i] = output_scale(i).apply(values[i]);

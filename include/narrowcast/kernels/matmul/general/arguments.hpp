@@ -5,6 +5,7 @@
 
 #include "narrowcast/kernels/grid.hpp"
 #include "narrowcast/kernels/matmul/schedule/dense.hpp"
+#include "narrowcast/kernels/matmul/schedule/grouped.hpp"
 #include "narrowcast/problem/linear.hpp"
 
 namespace narrowcast::kernels::general {
@@ -23,6 +24,7 @@ struct Instance {
 struct Args {
   Grid grid{};
   DenseSchedule schedule{};
+  GroupedSchedule grouped{};  // takes its place for a grouped product
   problem::Linear problem{};
 };
 

@@ -9,6 +9,7 @@
 #include "narrowcast/kernels/matmul/epilogue/store.hpp"
 #include "narrowcast/kernels/matmul/general/arguments.hpp"
 #include "narrowcast/kernels/matmul/general/staging.hpp"
+#include "narrowcast/kernels/matmul/schedule/grouped_walk.hpp"
 
 namespace narrowcast::kernels::general {
 
@@ -35,6 +36,7 @@ class TileProduct {
     // The staged rows, and at the end each slice's sums.
     device::Shared<Vector, kSlices * formats::larger<uint32_t>(kRows* kParts, Tokens* Channels / 4)> vectors;
     device::Shared<StepScale, kSlices * kRows> step_scales;
+    device::Shared<uint32_t, Tokens> input_rows;
     EpilogueScales<Tokens, Channels> epilogue;
   };
 
@@ -46,8 +48,11 @@ class TileProduct {
         thread_(device::thread_index() % kSliceThreads) {}
 
   NC_DEVICE void run() {
-    storage_.epilogue.load(problem_, tile_, {.scales = !problem_.blockwise()}, device::thread_index(),
-                           kThreads);
+    const uint32_t thread = device::thread_index();
+    if (thread < Tokens) storage_.input_rows.store(thread, source_row(problem_, tile_, thread));
+    device::barrier();
+    storage_.epilogue.load(problem_, tile_, {.scales = !problem_.blockwise()}, thread, kThreads,
+                           [&](uint32_t token) { return storage_.input_rows.load(token); });
     load(slice_ * kStep);
     for (uint32_t first = 0; first < problem_.k; first += kSlices * kStep) {
       const uint32_t k = first + slice_ * kStep;
@@ -99,8 +104,10 @@ class TileProduct {
     const uint32_t count = column < problem_.k ? formats::smaller(kElements, problem_.k - column) : 0;
     if (vector < Tokens / kRowsAtOnce) {
       const uint32_t token = row_of(vector);
-      return {
-          problem_.a, tile_.input_matrix, {tile_.input_row + token, column}, token < tile_.rows ? count : 0};
+      return {problem_.a,
+              tile_.input_matrix,
+              {storage_.input_rows.load(token), column},
+              token < tile_.rows ? count : 0};
     }
     const WeightRow place = WeightRow::of<Channels>(problem_.gated, tile_, row_of(vector) - Tokens);
     return {
@@ -231,9 +238,13 @@ NC_KERNEL_OF(kThreads, 1)
 void general_linear(NC_IN_PLACE const Args args) {
   using Work = TileProduct<Type, Tokens, Channels>;
   NC_SHARED typename Work::Storage storage;
-  const Tile tile = args.schedule.at(static_cast<uint32_t>(args.grid.first_block) + device::block_index());
-  device::wait_for_inputs();
-  Work(args.problem, tile, storage).run();
+  const uint32_t index = static_cast<uint32_t>(args.grid.first_block) + device::block_index();
+  const bool grouped = args.problem.grouped;
+  device::wait_for_inputs(grouped ? device::Next::after_wait
+                                  : device::Next::at_once);  // see Segments::settled
+  const Tile tile =
+      grouped ? GroupedWalk(args.problem, args.grouped).at(index).tile : args.schedule.at(index);
+  if (tile.rows > 0) Work(args.problem, tile, storage).run();
 }
 
 }  // namespace narrowcast::kernels::general

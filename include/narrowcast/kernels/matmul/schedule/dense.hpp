@@ -4,15 +4,13 @@
 #include <cstdint>
 
 #include "narrowcast/formats/bits.hpp"
+#include "narrowcast/kernels/matmul/schedule/band.hpp"
 #include "narrowcast/kernels/matmul/tile.hpp"
 #include "narrowcast/problem/linear.hpp"
 
 namespace narrowcast::kernels {
 
-// Walks down a band of rows before it moves across, so that tiles that run together share operands in L2.
 struct DenseSchedule {
-  static constexpr uint32_t kBandRows = 2048;
-
   uint32_t tile_rows = 1;
   uint32_t tile_channels = 1;
   uint32_t down = 1;  // tiles in a batch, in each direction
@@ -35,13 +33,10 @@ struct DenseSchedule {
 
   NC_INLINE constexpr Tile at(uint32_t index) const {
     const uint32_t batch = index / (down * across);
-    const uint32_t in_batch = index % (down * across);
-    const uint32_t top = in_batch / (band * across) * band;
-    const uint32_t height = formats::smaller(band, down - top);
-    const uint32_t in_band = in_batch - top * across;
-    const uint32_t row = (top + in_band % height) * tile_rows;
+    const formats::Cell place = place_in_bands(index % (down * across), down, across, band);
+    const uint32_t row = place.row * tile_rows;
     return {.weight = batch,
-            .channel = in_band / height * tile_channels,
+            .channel = place.column * tile_channels,
             .input_matrix = batch,
             .input_row = row,
             .output_row = batch * out_matrix_rows + row,

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "narrowcast/kernels/matmul/schedule/dense.hpp"
+#include "narrowcast/kernels/matmul/schedule/grouped.hpp"
 #include "narrowcast/kernels/matmul/weights/arguments.hpp"
 #include "narrowcast/problem/linear.hpp"
 
@@ -32,6 +33,7 @@ enum class Promotion : uint8_t {
 
 // One compiled kernel. A split-K kernel is for few tokens: a cluster has one tile, its blocks divide K, and
 // the weights are the MMA's rows. Any other is persistent: each block takes tile after tile.
+// In a grouped split-K kernel, a cluster of one block does so too.
 struct Instance {
   Format format = Format::e4m3;  // of the weight
   Promotion promotion = Promotion::none;
@@ -43,6 +45,7 @@ struct Instance {
   Decoding decoding = Decoding::none;  // these three are for weight-only kernels
   DType values = DType::none;
   int k_slices = 1;  // warpgroups that divide each stage's K
+  bool grouped = false;
 
   constexpr bool weight_only() const { return decoding != Decoding::none; }
 
@@ -60,14 +63,17 @@ struct Args {
   TensorMap out{};  // as `output_origin` addresses it
   TensorMap a_scales{};
   ScaleBox scale_box = ScaleBox::none;
-  DenseSchedule schedule{};  // a tile for each cluster
-  uint32_t cluster = 1;      // blocks in each
+  DenseSchedule schedule{};   // a tile for each cluster
+  GroupedSchedule grouped{};  // takes its place in a grouped kernel
+  uint32_t cluster = 1;       // blocks in each
   uint32_t clusters = 0;
   uint32_t steps = 0;
-  uint32_t stage_bytes = 0;  // that TMA delivers; in a weight-only kernel, for one box of tokens
+  uint32_t stage_bytes = 0;  // that TMA delivers; for one box, in a weight-only or a grouped kernel
   uint32_t prefetch_steps = 0;
+  uint32_t group_scale_bytes = 0;  // these two are for one group of a panel; zero if the stages hold none
+  uint32_t group_offset_bytes = 0;
   const float* weight_sums = nullptr;
-  problem::Linear problem{};
+  problem::Linear problem{};  // without a gate w[1] repeats w[0], so it serves any tile's second half
 };
 
 // TMA clips a store only at the edge of its tensor, but the rows after a tile's live ones may be another

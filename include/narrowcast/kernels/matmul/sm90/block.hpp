@@ -11,17 +11,26 @@ namespace narrowcast::kernels::sm90 {
 namespace hw = device::sm90;
 
 // A persistent block takes every `clusters`-th tile, and the two blocks of a pair take its halves side by
-// side. A split-K block has one tile, and its share of that tile's steps.
+// side. A split-K block takes its share of a tile's steps.
 template <class C>
-struct BlockWork {
+struct BlockShare {
   const Args& args;
   uint32_t rank = hw::cluster_rank();
   uint32_t first_index = device::block_index() / args.cluster;
   uint32_t first_step = C::kSplitK ? args.steps * rank / args.cluster : 0;
   uint32_t end_step = C::kSplitK ? args.steps * (rank + 1) / args.cluster : args.steps;
-  Tile first_tile = tile_at(first_index);
 
-  NC_DEVICE bool paired() const { return !C::kSplitK && args.cluster == 2; }
+  NC_DEVICE bool paired() const { return !C::kSplitK && !C::kGrouped && args.cluster == 2; }
+};
+
+// The same with the tiles of a dense product, of which a split-K block has one.
+template <class C>
+struct BlockWork : BlockShare<C> {
+  using BlockShare<C>::args;
+  using BlockShare<C>::rank;
+  using BlockShare<C>::first_index;
+
+  Tile first_tile = tile_at(first_index);
 
   NC_DEVICE Tile tile_at(uint32_t index) const {
     Tile tile = args.schedule.at(index);

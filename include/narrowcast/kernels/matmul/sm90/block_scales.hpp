@@ -32,7 +32,7 @@ class ScaleLoader {
         state_.advance();
       }
     });
-    hw::wait_for_words();
+    hw::wait_for_copies();
   }
 
  private:

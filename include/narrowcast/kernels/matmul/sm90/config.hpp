@@ -9,8 +9,9 @@
 
 namespace narrowcast::kernels::sm90 {
 
-template <Format F, Promotion S, bool SplitK, int Tokens, int Channels, int Stages, int StoreBuffers>
-struct Config {
+// What dense and grouped kernels share.
+template <Format F, Promotion S, bool SplitK, int Tokens, int Channels, int Stages>
+struct EightBitShape {
   static constexpr Format kFormat = F;
   static constexpr Promotion kPromotion = S;
   static constexpr bool kWeightOnly = false;
@@ -18,18 +19,40 @@ struct Config {
   static constexpr int kTokens = Tokens;
   static constexpr int kChannels = Channels;
   static constexpr int kStages = Stages;
-  static constexpr int kStoreBuffers = StoreBuffers;
   static constexpr int kSlices = 1;
-  static constexpr uint32_t kLoaders = 1;  // threads that arrive at a stage's `full` barrier
+  static constexpr bool kScaled = S == Promotion::tile_scaled || S == Promotion::channel_scaled;
 
   // wgmma's rows come in 64s and its columns in 8s, so a split-K kernel makes the few tokens its columns.
+  // A warpgroup has chunks of 64 rows by kColumns. They lie one below another, but side by side in the widest
+  // tile.
+  static constexpr bool kChunksAcross = Channels > 128;
   static constexpr int kRows = SplitK ? Channels : Tokens;
-  static constexpr int kColumns = SplitK ? Tokens : Channels;
+  static constexpr int kColumns = SplitK ? Tokens : formats::smaller(Channels, 128);
   static constexpr int kWarpgroups = kRows == 64 ? 1 : 2;
-  static constexpr int kChunks = kRows / 64 / kWarpgroups;  // of 64 rows, for each warpgroup
+  static constexpr int kChunks = kChunksAcross ? Channels / kColumns : kRows / 64 / kWarpgroups;
   static constexpr uint32_t kConsumers = kWarpgroups * hw::kWarpgroupThreads;
 
-  static constexpr bool kScaled = S == Promotion::tile_scaled || S == Promotion::channel_scaled;
+  struct alignas(1024) Stage {
+    std::byte tokens[Tokens * kStep];
+    std::byte channels[Channels * kStep];
+  };
+
+  static NC_DEVICE LeftToEpilogue left_to_epilogue(const Args& args) {
+    return {.scales = !kScaled, .weight_sums = args.weight_sums};
+  }
+};
+
+template <Format F, Promotion S, bool SplitK, int Tokens, int Channels, int Stages, int StoreBuffers>
+struct Config : EightBitShape<F, S, SplitK, Tokens, Channels, Stages> {
+  using Shape = EightBitShape<F, S, SplitK, Tokens, Channels, Stages>;
+  using Shape::kChunks;
+  using Shape::kConsumers;
+  using Shape::kScaled;
+  using typename Shape::Stage;
+  static constexpr bool kGrouped = false;
+  static constexpr int kStoreBuffers = StoreBuffers;
+  static constexpr uint32_t kLoaders = 1;  // threads that arrive at a stage's `full` barrier
+
   static constexpr bool kAddsOffset = F == Format::int8 && !kScaled;
   static constexpr int kScaleStages = kScaled && Tokens + Channels < 256 ? 3 : 2;
 
@@ -41,11 +64,6 @@ struct Config {
 
   // Whether the consumers need more than an even share of the registers.
   static constexpr bool kTradesRegisters = !SplitK && (kChunks > 1 || S == Promotion::channel_scaled);
-
-  struct alignas(1024) Stage {
-    std::byte tokens[Tokens * kStep];
-    std::byte channels[Channels * kStep];
-  };
 
   // The floats from one step's scales to the next one's. Adding 4 spreads the banks, but TMA leaves no gaps.
   static constexpr int kTokenPitch = SplitK ? Tokens + 4 : Tokens;
@@ -71,10 +89,6 @@ struct Config {
     hw::Barrier epilogue_full;
     hw::Barrier epilogue_empty;
   };
-
-  static NC_DEVICE LeftToEpilogue left_to_epilogue(const Args& args) {
-    return {.scales = !kScaled, .weight_sums = args.weight_sums};
-  }
 
   static constexpr int kResident = resident_blocks(sizeof(Storage));
   static_assert(sizeof(Storage) <= kMaxSharedBytes);

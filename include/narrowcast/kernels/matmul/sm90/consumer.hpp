@@ -19,16 +19,18 @@ struct AccumulatorLayout {
   uint32_t warp;
   uint32_t lane = device::thread_index() % 32;
 
-  NC_DEVICE uint32_t chunk_row(int chunk) const { return (warp / 4 * C::kChunks + chunk) * 64; }
+  NC_DEVICE uint32_t chunk_row(int chunk) const {
+    return (C::kChunksAcross ? warp / 4 : warp / 4 * C::kChunks + chunk) * 64;
+  }
   NC_DEVICE uint32_t warp_row(int chunk) const { return chunk_row(chunk) + warp % 4 * 16; }
   NC_DEVICE uint32_t column(int sum) const { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; }
-  NC_DEVICE uint32_t panel() const { return warp / 4 % (C::kChannels / 64); }
+  NC_DEVICE uint32_t panel(int chunk = 0) const { return warp / 4 % (C::kChannels / 64) + 2 * chunk; }
   NC_DEVICE uint32_t slice() const { return warp / 4 / (C::kConsumers / hw::kWarpgroupThreads / C::kSlices); }
 
   // Prepacking makes a thread's two rows neighbours.
   NC_DEVICE uint32_t row(int chunk, int sum) const {
     if constexpr (C::kWeightOnly) {
-      return panel() * 64 + warp % 4 * 16 + lane / 4 * 2 + sum / 2 % 2;
+      return panel(chunk) * 64 + warp % 4 * 16 + lane / 4 * 2 + sum / 2 % 2;
     } else {
       return warp_row(chunk) + lane / 4 + sum / 2 % 2 * 8;
     }
@@ -40,7 +42,7 @@ struct AccumulatorLayout {
 template <class C>
 class Consumer {
  public:
-  NC_DEVICE Consumer(C::Storage& storage, const BlockWork<C>& work, const AccumulatorLayout<C>& layout)
+  NC_DEVICE Consumer(C::Storage& storage, const BlockShare<C>& work, const AccumulatorLayout<C>& layout)
       : tokens(&storage.stages[0].tokens),
         channels(&storage.stages[0].tokens + 1),
         full_(storage.full[0].address()),

@@ -17,26 +17,28 @@ class DirectEpilogue {
   using Subtile = float[kValues];
 
  public:
-  NC_DEVICE DirectEpilogue(C::Storage& storage, const Args& args, const AccumulatorLayout<C>& layout)
-      : storage_(storage), problem_(args.problem), layout_(layout) {}
+  NC_DEVICE DirectEpilogue(C::Storage& /*storage*/, const Args& args, const AccumulatorLayout<C>& layout)
+      : problem_(args.problem), layout_(layout) {}
 
-  NC_DEVICE void write(const Sums<C>& sums) {
-    storage_.epilogue_full.wait(epilogue_parity_);
-    epilogue_parity_ ^= 1;
-    const Tile tile = storage_.tile;
-    const ScaleAndBias channels[]{storage_.epilogue.channel.load(layout_.row(0, 0)),
-                                  storage_.epilogue.channel.load(layout_.row(0, 2))};
-    hw::sync_warp();
-    if (layout_.lane == 0) storage_.epilogue_empty.arrive();
-    const uint32_t channel = tile.channel + layout_.row(0, 0);
+  // With a gate, the second chunk is the up projection.
+  template <class Scales>
+  NC_DEVICE void write(const Tile& tile, Scales& scales, const Sums<C>& sums) {
+    constexpr bool kMayGate = C::kChunks == 2;
+    const int end = kMayGate && !problem_.gated ? 2 * kSubtiles : kSubtiles;
     // The loop stays rolled, or the activations and output types would crowd the main loop out of the cache.
     NC_NO_UNROLL
-    for (int index = 0; index < kSubtiles; ++index) {
+    for (int index = 0; index < end; ++index) {
+      if (C::kGrouped && index % kSubtiles * 2 * kValues >= tile.rows) continue;
       Subtile subtile;
-      finish_values<true>(
+      finish_values<kMayGate, false>(
           problem_, subtile,
-          [&](FirstProjection, Subtile& values) { project<0>(sums, index, channels, values); }, nullptr);
-      const uint32_t token = layout_.column(index * kValues);
+          [&](auto up, Subtile& values) {
+            constexpr int kUp = decltype(up)::value ? kSubtiles : 0;
+            project<kUp>(sums, index + kUp, scales, values);
+          },
+          nullptr);
+      const uint32_t channel = tile.channel + layout_.row(kMayGate ? index / kSubtiles : 0, 0);
+      const uint32_t token = layout_.column(index % kSubtiles * kValues);
       const int tokens = channel < problem_.n ? static_cast<int>(tile.rows - token) : 0;
       std::byte* to =
           problem_.out.at(tile.output_row + token, uint64_t{channel} * size_of(problem_.out_dtype));
@@ -54,15 +56,17 @@ class DirectEpilogue {
 
  private:
   // Registers can be indexed only by constants, so each subtile has a branch.
-  template <int First>
-  NC_DEVICE void project(const Sums<C>& sums, int index, const ScaleAndBias (&channels)[2],
-                         Subtile& subtile) const {
-    if constexpr (First + 1 < kSubtiles) {
-      if (index != First) return project<First + 1>(sums, index, channels, subtile);
+  template <int First, class Scales>
+  NC_DEVICE void project(const Sums<C>& sums, int index, Scales& scales, Subtile& subtile) const {
+    if constexpr (First + 1 < C::kChunks * kSubtiles) {
+      if (index != First) return project<First + 1>(sums, index, scales, subtile);
     }
+    constexpr int kChunk = First / kSubtiles;
+    const ScaleAndBias channels[]{scales.channel.load(layout_.row(kChunk, 0)),
+                                  scales.channel.load(layout_.row(kChunk, 2))};
     NC_UNROLL
     for (int i = 0; i < kValues; ++i)
-      subtile[i] = scaled_and_biased(sums[0][First * kValues + i], 1, channels[i / 2 % 2]);
+      subtile[i] = scaled_and_biased(sums[kChunk][First % kSubtiles * kValues + i], 1, channels[i / 2 % 2]);
   }
 
   template <DType T>
@@ -82,10 +86,8 @@ class DirectEpilogue {
     }
   }
 
-  C::Storage& storage_;
   const problem::Linear& problem_;
   AccumulatorLayout<C> layout_;
-  uint32_t epilogue_parity_ = 0;
 };
 
 }  // namespace narrowcast::kernels::sm90

@@ -1,5 +1,5 @@
-// The sm90 matmuls: which warp does what. The consumers come first, and the producers are numbered after
-// them.
+// The dense sm90 matmuls: which warp does what. The consumers come first, and the producers are numbered
+// after them.
 //
 //   Warps         Work                                     Wait at             Arrive at
 //   consumers     the MMAs                                 full, scales_full   empty, scales_empty
@@ -39,13 +39,18 @@ NC_DEVICE void consume(typename C::Storage& storage, const BlockWork<C>& work,
     storage.epilogue.load(work.args.problem, work.first_tile, C::left_to_epilogue(work.args),
                           device::thread_index(), C::kConsumers);
     loop.run(sums);
-    split_k_epilogue(storage, work, layout, sums);
+    split_k_epilogue(storage.stages, work, layout, work.first_tile, storage.epilogue, sums);
   } else {
     std::conditional_t<C::kWeightOnly, DirectEpilogue<C>, TmaEpilogue<C>> epilogue(storage, work.args,
                                                                                    layout);
+    uint32_t parity = 0;
     work.for_each_tile([&](const Tile& /*which comes with the epilogue's scales*/) {
       loop.run(sums);
-      epilogue.write(sums);
+      storage.epilogue_full.wait(parity);
+      parity ^= 1;
+      epilogue.write(Tile(storage.tile), storage.epilogue, sums);
+      hw::sync_warp();
+      if (layout.lane == 0) storage.epilogue_empty.arrive();
     });
     epilogue.drain();
     // No block may leave while the other still arrives at its barriers.
@@ -73,7 +78,7 @@ template <class C>
 NC_KERNEL_OF(C::kThreads, C::kSplitK ? C::kResident : 1)
 void sm90_linear(NC_IN_PLACE const Args args) {
   auto& storage = hw::dynamic_shared<typename C::Storage>();
-  const BlockWork<C> work{args};
+  const BlockWork<C> work{{args}};
   const uint32_t warp = hw::warp_index();
   constexpr uint32_t kFirstProducer = C::kConsumers / 32;
   if constexpr (C::kWeightOnly) {

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "narrowcast/device/sm90/wgmma.hpp"
 #include "narrowcast/kernels/matmul/sm90/block_scales.hpp"
 #include "narrowcast/kernels/matmul/sm90/consumer.hpp"
+#include "narrowcast/kernels/matmul/sm90/step_scales.hpp"
 
 namespace narrowcast::kernels::sm90 {
 
@@ -15,7 +17,7 @@ class MainLoop {
   using Accumulator = hw::Accumulator<C::kColumns>;
 
  public:
-  NC_DEVICE MainLoop(C::Storage& storage, const BlockWork<C>& work, const AccumulatorLayout<C>& layout)
+  NC_DEVICE MainLoop(C::Storage& storage, const BlockShare<C>& work, const AccumulatorLayout<C>& layout)
       : ring_(storage, work, layout),
         scales_(storage, work.args, layout),
         steps_(work.end_step - work.first_step) {}
@@ -28,6 +30,17 @@ class MainLoop {
     }
   }
 
+  // For a warpgroup whose rows of this tile are all dead.
+  NC_DEVICE void skip() {
+    NC_NO_UNROLL
+    for (uint32_t step = 0; step < steps_; ++step) {
+      ring_.wait();
+      ring_.release(ring_.advance());
+      if constexpr (C::kScaled) scales_.skip_step();
+    }
+    arrived_ = false;
+  }
+
  private:
   static NC_DEVICE float as_float(uint32_t sum) {
     return C::kFormat == Format::int8 ? static_cast<float>(static_cast<int32_t>(sum))
@@ -37,10 +50,12 @@ class MainLoop {
   NC_DEVICE void start(Accumulator& accumulator, int chunk, bool add) {
     const hw::SharedRows& rows = C::kSplitK ? ring_.channels : ring_.tokens;
     const hw::SharedRows& columns = C::kSplitK ? ring_.tokens : ring_.channels;
+    const uint32_t down = C::kChunksAcross ? 0 : chunk * 64 * kStep;
+    const uint32_t across = C::kChunksAcross ? chunk * C::kColumns * kStep : 0;
     NC_UNROLL
     for (uint32_t k = 0; k < kStep; k += 32) {
-      hw::mma_async<C::kFormat, C::kColumns>(accumulator, rows.descriptor(chunk * 64 * kStep + k),
-                                             columns.descriptor(k), add || k > 0);
+      hw::mma_async<C::kFormat, C::kColumns>(accumulator, rows.descriptor(down + k),
+                                             columns.descriptor(across + k), add || k > 0);
     }
   }
 
@@ -79,7 +94,7 @@ class MainLoop {
   NC_DEVICE void run_promoting(Sums<C>& sums) {
     NC_UNROLL
     for (int i = 0; i < C::kChunks * kSums; ++i) sums[i / kSums][i % kSums] = 0;
-    if constexpr (C::kScaled) {
+    if constexpr (C::kScaled && !C::kGrouped) {
       NC_NO_UNROLL
       for (uint32_t step = 0; step < steps_; step += kScaleSteps) {
         scales_.begin_stage();
@@ -121,7 +136,7 @@ class MainLoop {
   }
 
   Consumer<C> ring_;
-  BlockScales<C> scales_;
+  std::conditional_t<C::kGrouped, StepScales<C>, BlockScales<C>> scales_;
   uint32_t steps_;
   bool arrived_ = false;
 };

@@ -1,4 +1,4 @@
-// A split-K kernel's epilogue. Each block lays its sums out by token where its stages were. The blocks of a
+// A split-K kernel's epilogue. Each block lays its sums out by token in shared memory. The blocks of a
 // cluster then share the tile, and add each other's sums in the order of K.
 #pragma once
 
@@ -8,6 +8,9 @@
 #include "narrowcast/kernels/matmul/sm90/consumer.hpp"
 
 namespace narrowcast::kernels::sm90 {
+
+// The floats from one token's sums to the next one's. Adding 4 spreads a warp's stores over the banks.
+NC_INLINE constexpr uint32_t sum_pitch(uint32_t channels) { return channels + 4; }
 
 // The sums of `Batch` tokens over the cluster's blocks and their slices, with eight loads in flight.
 template <class C, int Batch, uint32_t Pitch>
@@ -30,13 +33,14 @@ NC_DEVICE void add_over_cluster(const float* column, const OutputFragment& fragm
   }
 }
 
-template <class C>
-NC_DEVICE void split_k_epilogue(typename C::Storage& storage, const BlockWork<C>& work,
-                                const AccumulatorLayout<C>& layout, const Sums<C>& sums) {
-  constexpr uint32_t kPitch = C::kChannels + 4;  // spreads a warp's stores over the banks
-  static_assert(C::kSlices * C::kTokens * kPitch * sizeof(float) <= sizeof(storage.stages));
+// `room` is where the sums are laid out.
+template <class C, class Room, class Scales>
+NC_DEVICE void split_k_epilogue(Room& room, const BlockShare<C>& work, const AccumulatorLayout<C>& layout,
+                                const Tile& tile, Scales& scales, const Sums<C>& sums) {
+  constexpr uint32_t kPitch = sum_pitch(C::kChannels);
+  static_assert(C::kSlices * C::kTokens * kPitch * sizeof(float) <= sizeof(room));
   const uint32_t cluster = work.args.cluster;
-  auto* laid_out = reinterpret_cast<float*>(storage.stages);
+  auto* laid_out = reinterpret_cast<float*>(&room);
 
   hw::sync_first<C::kConsumers>();
   NC_UNROLL
@@ -62,8 +66,7 @@ NC_DEVICE void split_k_epilogue(typename C::Storage& storage, const BlockWork<C>
     for (int i = 0; i < kBatch; ++i)
       totals[i] = *reinterpret_cast<const Float4*>(laid_out + fragment.token(i) * kPitch + channel);
   };
-  write_tile<C::kAddsOffset, kBatch>(work.args.problem, work.first_tile, storage.epilogue, thread,
-                                     C::kConsumers * cluster, read);
+  write_tile<C::kAddsOffset, kBatch>(work.args.problem, tile, scales, thread, C::kConsumers * cluster, read);
   // No block may leave while another reads its memory.
   if (cluster == 1) return;
   hw::cluster_arrive_relaxed();

@@ -18,60 +18,63 @@ class TmaEpilogue {
   static constexpr int kValues = kSubtileRows * kSubtileColumns / 32;
   static constexpr int kFloats = formats::smaller(kValues, 16);  // of each lane, that fill rows of 128 bytes
   // With 112 channels the two subtiles of a chunk overlap, and write the same bytes there.
-  static constexpr int kSecondColumn = C::kChannels - kSubtileColumns;
+  static constexpr int kSecondColumn = C::kColumns - kSubtileColumns;
+  // A chunk has two subtiles. The up projection is the gate's other subtile, or the chunk beside the gate.
+  static constexpr int kToUp = C::kChunksAcross ? 2 : 1;
+  static constexpr int kGateStride = C::kChunksAcross ? 1 : 2;
   using Subtile = float[kValues];
 
  public:
   NC_DEVICE TmaEpilogue(C::Storage& storage, const Args& args, const AccumulatorLayout<C>& layout)
       : storage_(storage), args_(args), layout_(layout) {}
 
-  NC_DEVICE void write(const Sums<C>& sums) {
+  template <class Scales>
+  NC_DEVICE void write(const Tile& tile, Scales& scales, const Sums<C>& sums) {
     const problem::Linear& problem = args_.problem;
-    storage_.epilogue_full.wait(epilogue_parity_);
-    epilogue_parity_ ^= 1;
-    const Tile tile = storage_.tile;
+    const int end = C::kChunksAcross && problem.gated ? 2 : 2 * C::kChunks;
     // The loop stays rolled, or the activations and output types would crowd the main loop out of the cache.
     NC_NO_UNROLL
-    for (int index = 0; index < 2 * C::kChunks; index += problem.gated ? 2 : 1) {
+    for (int index = 0; index < end; index += problem.gated ? kGateStride : 1) {
       // Without this, the addresses below are worked out before the main loop, which has no registers to keep
       // them.
       hw::pin(layout_.lane);
-      const uint32_t column = index % 2 * kSecondColumn;
+      const uint32_t column = column_of(index);
       Subtile subtile;
-      finish_values(
+      finish_values<true, !C::kGrouped>(
           problem, subtile,
           [&](auto up, Subtile& values) {
-            // A gate's subtiles are the even ones, and its up projection's follow each.
-            constexpr int kUp = decltype(up)::value;
-            project<kUp, 1 + kUp>(sums, index + kUp, values);
+            constexpr bool kUp = decltype(up)::value;
+            project<kUp * kToUp, kUp ? kGateStride : 1>(sums, index + kUp * kToUp, scales, values);
           },
-          [&](int i) { return storage_.epilogue.output.load(column + layout_.column(i)); });
+          [&](int i) { return scales.output.load(column + layout_.column(i)); });
       const auto [clipped_row, row] = output_origin(tile, layout_.warp_row(index / 2));
       store(subtile, {(tile.channel + column) * size_of(problem.out_dtype), clipped_row, row});
     }
-    hw::sync_warp();
-    if (layout_.lane == 0) storage_.epilogue_empty.arrive();
   }
 
   // Shared memory must outlive the stores that read it.
   NC_DEVICE void drain() { hw::wait_for_stores<0>(); }
 
  private:
+  static NC_INLINE constexpr uint32_t column_of(int index) {
+    return (C::kChunksAcross ? index / 2 * C::kColumns : 0) + index % 2 * kSecondColumn;
+  }
+
   // Scales and biases subtile `index`, which is one of First, First + Stride and so on. Registers can be
   // indexed only by constants, so each subtile has a branch.
-  template <int First, int Stride>
-  NC_DEVICE void project(const Sums<C>& sums, int index, Subtile& values) {
+  template <int First, int Stride, class Scales>
+  NC_DEVICE void project(const Sums<C>& sums, int index, Scales& scales, Subtile& values) {
     if constexpr (First + Stride < 2 * C::kChunks) {
-      if (index != First) return project<First + Stride, Stride>(sums, index, values);
+      if (index != First) return project<First + Stride, Stride>(sums, index, scales, values);
     }
     constexpr int kChunk = First / 2;
     constexpr int kSum = First % 2 * kSecondColumn / 2;
-    const ScaleAndOffset tokens[]{storage_.epilogue.token.load(layout_.row(kChunk, 0)),
-                                  storage_.epilogue.token.load(layout_.row(kChunk, 2))};
+    const ScaleAndOffset tokens[]{scales.token.load(layout_.row(kChunk, 0)),
+                                  scales.token.load(layout_.row(kChunk, 2))};
     NC_UNROLL
     for (int i = 0; i < kValues; ++i) {
-      values[i] = storage_.epilogue.template apply<C::kAddsOffset>(sums[kChunk][kSum + i], tokens[i / 2 % 2],
-                                                                   layout_.column(kSum + i));
+      values[i] = scales.template apply<C::kAddsOffset>(sums[kChunk][kSum + i], tokens[i / 2 % 2],
+                                                        column_of(First) + layout_.column(i));
     }
   }
 
@@ -79,7 +82,7 @@ class TmaEpilogue {
     const DType dtype = args_.problem.out_dtype;
     if (dtype == DType::bf16) return send(at, [&](std::byte* to) { put_halves<DType::bf16>(subtile, to); });
     if (dtype == DType::fp16) return send(at, [&](std::byte* to) { put_halves<DType::fp16>(subtile, to); });
-    if (dtype == DType::fp32) {
+    if (dtype == DType::fp32 || C::kGrouped) {
       send(at, [&](std::byte* to) { put_floats<0>(subtile, to); });
       if constexpr (kValues > kFloats)
         send({at.byte + 128, at.row, at.matrix}, [&](std::byte* to) { put_floats<kFloats>(subtile, to); });
@@ -150,7 +153,6 @@ class TmaEpilogue {
   C::Storage& storage_;
   const Args& args_;
   AccumulatorLayout<C> layout_;
-  uint32_t epilogue_parity_ = 0;
   uint32_t next_buffer_ = 0;
 };
 

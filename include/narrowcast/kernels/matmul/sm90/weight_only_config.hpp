@@ -11,32 +11,28 @@
 
 namespace narrowcast::kernels::sm90 {
 
+// What dense and grouped kernels share.
 template <Decoding D, DType T, bool SplitK, int Tokens, int Channels, int Stages, int Slices>
-struct WeightOnlyConfig {
+struct WeightOnlyShape {
   using Decode = Decoder<D, T>;
   static constexpr Decoding kDecoding = D;
   static constexpr DType kValues = T;
   static constexpr bool kWeightOnly = true;
   static constexpr bool kSplitK = SplitK;
   static constexpr bool kScaled = false;
-  static constexpr bool kAddsOffset = false;
   static constexpr int kTokens = Tokens;
   static constexpr int kChannels = Channels;
   static constexpr int kColumns = Tokens;
-  static constexpr int kChunks = 1;
   static constexpr int kStages = Stages;
 
-  // A warpgroup takes one panel, and one slice of each stage's units.
+  // A warpgroup takes one slice of each stage's units. It takes one panel, or two in the widest tile.
+  static constexpr int kChunks = Channels > 128 ? 2 : 1;
   static constexpr int kPanels = Channels / formats::kPanelRows;
   static constexpr int kSlices = Slices;
   static constexpr int kSliceUnits = SplitK ? 2 : 1;
   static constexpr uint32_t kStageUnits = kSliceUnits * Slices;
   static constexpr uint32_t kDepth = kStageUnits * formats::kUnitColumns;
-  static constexpr uint32_t kConsumers = kPanels * Slices * hw::kWarpgroupThreads;
-
-  static constexpr uint32_t kThreads = kConsumers + (SplitK ? 64 : hw::kWarpgroupThreads);
-  static constexpr uint32_t kLoaders = 2;  // threads that arrive at a stage's `full` barrier
-  static constexpr bool kTradesRegisters = !SplitK;
+  static constexpr uint32_t kConsumers = kPanels / kChunks * Slices * hw::kWarpgroupThreads;
 
   static constexpr DecodingFacts kFacts = facts_of(D);
   static constexpr uint32_t kUnitBytes = 4 * formats::UnitOrder{kFacts.format}.words();
@@ -57,6 +53,23 @@ struct WeightOnlyConfig {
     Panel panels[kPanels];
   };
 
+  static NC_DEVICE LeftToEpilogue left_to_epilogue(const Args& args) {
+    return {.scales = !args.problem.blockwise(), .factor = 1 << Decode::kEpilogueExponent};
+  }
+};
+
+template <Decoding D, DType T, bool SplitK, int Tokens, int Channels, int Stages, int Slices>
+struct WeightOnlyConfig : WeightOnlyShape<D, T, SplitK, Tokens, Channels, Stages, Slices> {
+  using Shape = WeightOnlyShape<D, T, SplitK, Tokens, Channels, Stages, Slices>;
+  using Shape::kConsumers;
+  using typename Shape::Decode;
+  using typename Shape::Stage;
+  static constexpr bool kGrouped = false;
+  static constexpr bool kAddsOffset = false;
+  static constexpr uint32_t kThreads = kConsumers + (SplitK ? 64 : hw::kWarpgroupThreads);
+  static constexpr uint32_t kLoaders = 2;  // threads that arrive at a stage's `full` barrier
+  static constexpr bool kTradesRegisters = !SplitK;
+
   struct Storage {
     Stage stages[Stages];
     alignas(16) uint32_t table[Decode::kTableWords];
@@ -67,10 +80,6 @@ struct WeightOnlyConfig {
     hw::Barrier epilogue_full;
     hw::Barrier epilogue_empty;
   };
-
-  static NC_DEVICE LeftToEpilogue left_to_epilogue(const Args& args) {
-    return {.scales = !args.problem.blockwise(), .factor = 1 << Decode::kEpilogueExponent};
-  }
 
   static constexpr int kResident = resident_blocks(sizeof(Storage));
   static_assert(sizeof(Storage) <= kMaxSharedBytes);

@@ -13,6 +13,7 @@ namespace narrowcast::kernels::sm90 {
 template <class C>
 class WeightOnlyLoop {
   static constexpr int kPairs = formats::UnitOrder{C::kFacts.format}.pairs();
+  static constexpr int kChunkBytes = 2 * sizeof(typename C::Panel);
   using Accumulator = hw::Accumulator<C::kColumns>;
   using Weights = uint32_t[16];
 
@@ -21,13 +22,12 @@ class WeightOnlyLoop {
   };
 
  public:
-  NC_DEVICE WeightOnlyLoop(C::Storage& storage, const BlockWork<C>& work, const AccumulatorLayout<C>& layout)
+  NC_DEVICE WeightOnlyLoop(C::Storage& storage, const BlockShare<C>& work, const AccumulatorLayout<C>& layout)
       : storage_(storage),
         work_(work),
         layout_(layout),
         ring_(storage, work, layout),
-        scales_(work.args.problem.w[work.args.problem.gated ? layout.panel() : 0],
-                layout.slice() * C::kSliceUnits * formats::kUnitColumns,
+        scales_(work.args.problem.w[0], layout.slice() * C::kSliceUnits * formats::kUnitColumns,
                 layout.row(0, 0) % formats::kPanelRows) {}
 
   NC_DEVICE void run(Sums<C>& sums) {
@@ -44,14 +44,35 @@ class WeightOnlyLoop {
     for (int i = 0; i < C::kColumns / 2; ++i) sums[0][i] = formats::float_of(accumulator[i]);
   }
 
+  // For a warpgroup with two panels. Its MMAs are only as wide as the live tokens need.
+  NC_DEVICE void run(Sums<C>& sums, uint32_t tokens) {
+    Accumulator accumulators[2]{};
+    if (scales_.suits(ScaleMode::common)) {
+      run_from_width<ScaleMode::common, 32, 16>(accumulators, tokens);
+    } else {
+      run_from_width<ScaleMode::any, 64, 64>(accumulators, tokens);
+    }
+    NC_UNROLL
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      hw::pin(accumulators[chunk]);
+      NC_UNROLL
+      for (int i = 0; i < C::kColumns / 2; ++i) sums[chunk][i] = formats::float_of(accumulators[chunk][i]);
+    }
+  }
+
  private:
   template <ScaleMode M>
-  NC_DEVICE void run_as(Accumulator& accumulator) {
+  NC_DEVICE void find_panel() {
     const typename C::Panel& panel = storage_.stages[ring_.stage()].panels[layout_.panel()];
     codes_ = panel.codes + layout_.slice() * C::kSliceUnits * C::kUnitBytes +
              16 * (layout_.warp % 4 * 32 + layout_.lane);
     scales_at_ = panel.scales + (M == ScaleMode::any ? 0 : scales_.first_scale());
     offsets_at_ = panel.scales + scales_.first_offset();
+  }
+
+  template <ScaleMode M>
+  NC_DEVICE void run_as(Accumulator& accumulator) {
+    find_panel<M>();
     if constexpr (C::kSplitK) {
       run_stage_by_stage<M>(accumulator);
     } else {
@@ -68,15 +89,16 @@ class WeightOnlyLoop {
     return left;
   }
 
-  NC_DEVICE Codes load_codes(int unit) const {
-    const auto* parts = reinterpret_cast<const device::Words<4>*>(codes_ + unit * C::kUnitBytes);
+  NC_DEVICE Codes load_codes(int unit, int chunk = 0) const {
+    const auto* parts =
+        reinterpret_cast<const device::Words<4>*>(codes_ + unit * C::kUnitBytes + chunk * kChunkBytes);
     Codes codes;
     NC_UNROLL
     for (int i = 0; i < 4 / kPairs; ++i) codes.parts[i] = parts[i * hw::kWarpgroupThreads];
     return codes;
   }
 
-  template <ScaleMode M>
+  template <ScaleMode M, int Width = C::kColumns>
   NC_DEVICE void start(Accumulator& accumulator, const Codes& codes, int unit, Weights& weights) {
     NC_UNROLL
     for (int i = 0; i < 16; ++i) {
@@ -88,8 +110,8 @@ class WeightOnlyLoop {
     hw::mma_fence();
     NC_UNROLL
     for (int i = 0; i < 4; ++i) {
-      hw::mma_async<C::kValues, C::kColumns>(accumulator, weights + 4 * i,
-                                             ring_.tokens.descriptor(unit * C::kTokens * kStep + 32 * i));
+      hw::mma_async<C::kValues, Width>(accumulator, weights + 4 * i,
+                                       ring_.tokens.descriptor(unit * C::kTokens * kStep + 32 * i));
     }
     hw::mma_commit();
   }
@@ -148,8 +170,39 @@ class WeightOnlyLoop {
     ring_.release(previous);
   }
 
+  // Each width has a loop of its own.
+  template <ScaleMode M, int Width, int Stride>
+  NC_DEVICE void run_from_width(Accumulator (&accumulators)[2], uint32_t tokens) {
+    if constexpr (Width < C::kColumns) {
+      if (tokens > Width) return run_from_width<M, Width + Stride, Stride>(accumulators, tokens);
+    }
+    run_two_panels<M, Width>(accumulators);
+  }
+
+  // The second panel is decoded while the first is multiplied, and the first during the other warpgroup's
+  // MMAs. If an MMA were in flight from one step to the next, the assembler would wait for each one.
+  template <ScaleMode M, int Width>
+  NC_DEVICE void run_two_panels(Accumulator (&accumulators)[2]) {
+    find_panel<M>();
+    uint32_t left = work_.end_step;
+    NC_NO_UNROLL
+    do {
+      ring_.wait();
+      const Codes codes[]{load_codes(0, 0), load_codes(0, 1)};
+      Weights weights[2];
+      NC_UNROLL
+      for (int chunk = 0; chunk < 2; ++chunk) {
+        scales_.template load<M>(scales_at_ + chunk * kChunkBytes, offsets_at_ + chunk * kChunkBytes);
+        start<M, Width>(accumulators[chunk], codes[chunk], 0, weights[chunk]);
+      }
+      const uint32_t stage = advance();
+      hw::mma_wait<0>();
+      ring_.release(stage);
+    } while (--left > 0);
+  }
+
   C::Storage& storage_;
-  const BlockWork<C>& work_;
+  const BlockShare<C>& work_;
   AccumulatorLayout<C> layout_;
   Consumer<C> ring_;
   C::Scales scales_;

@@ -10,41 +10,32 @@
 
 namespace narrowcast::kernels::sm90 {
 
-// Where one of a tile's panels lies. Each of its parts is contiguous along K.
+// The number of one of a tile's panels. A panel past the edge repeats the last one.
 template <class C>
-class PanelSource {
- public:
-  // A panel past the edge repeats the last one.
-  NC_DEVICE PanelSource(const problem::Linear& problem, const Tile& tile, uint32_t index) {
-    const WeightRow place = WeightRow::of<C::kChannels>(problem.gated, tile, index * formats::kPanelRows);
-    const problem::Operand& w = problem.w[place.projection];
-    const uint64_t panel = w.panels.panel_of(tile.weight, formats::smaller(place.row, problem.n - 1));
-    codes_ = w.data.data + panel * w.panels.units * C::kUnitBytes;
-    scale_bytes_ = w.blockwise() ? formats::kPanelRows * size_of(w.scale.dtype) : 0;
-    offset_bytes_ = C::kFacts.offsets && w.offset ? formats::kPanelRows * size_of(w.offset.dtype) : 0;
-    scales_ = w.scale.data + panel * w.panels.groups * scale_bytes_;
-    offsets_ = w.offset.data + panel * w.panels.groups * offset_bytes_;
-  }
+NC_DEVICE uint32_t panel_number(const problem::Linear& problem, const Tile& tile, uint32_t index) {
+  const WeightRow place = WeightRow::of<C::kChannels>(problem.gated, tile, index * formats::kPanelRows);
+  return static_cast<uint32_t>(
+      problem.w[0].panels.panel_of(tile.weight, formats::smaller(place.row, problem.n - 1)));
+}
 
-  // Calls use(from, bytes, offset in the stage's panel) for each part of some units.
-  template <class Use>
-  NC_DEVICE void for_each_part(uint32_t unit, uint32_t units, uint32_t log2_block_columns, Use use) const {
-    const uint64_t group = unit * formats::kUnitColumns >> log2_block_columns;
-    const uint32_t groups = formats::larger(units * formats::kUnitColumns >> log2_block_columns, 1U);
-    constexpr uint32_t kScalesAt = offsetof(typename C::Panel, scales);
-    use(codes_ + uint64_t{unit} * C::kUnitBytes, units * C::kUnitBytes, 0);
-    if (scale_bytes_ > 0) use(scales_ + group * scale_bytes_, groups * scale_bytes_, kScalesAt);
-    if (offset_bytes_ > 0)
-      use(offsets_ + group * offset_bytes_, groups * offset_bytes_, kScalesAt + C::kOffsetsAt);
-  }
-
- private:
-  const std::byte* codes_;
-  const std::byte* scales_;
-  const std::byte* offsets_;
-  uint32_t scale_bytes_;
-  uint32_t offset_bytes_;
-};
+// Calls use(from, bytes, offset in the stage's panel) for the codes, scales and offsets of some units of a
+// tile's panel `index`, which is panel `number` of its weight. Each part is contiguous along K.
+template <class C, class Use>
+NC_DEVICE void for_each_part(const Args& args, uint32_t index, uint32_t number, uint32_t unit, uint32_t units,
+                             Use use) {
+  constexpr uint32_t kScalesAt = offsetof(typename C::Panel, scales);
+  const problem::Operand& both = args.problem.w[0];  // the two weights differ only in their addresses
+  const problem::Operand& w = args.problem.w[2 * index < C::kPanels ? 0 : 1];
+  const uint32_t group =
+      number * both.panels.groups + (unit * formats::kUnitColumns >> both.log2_block_columns);
+  const uint32_t groups = formats::larger(units * formats::kUnitColumns >> both.log2_block_columns, 1U);
+  const auto use_groups = [&](const problem::Array& array, uint32_t bytes, uint32_t offset) {
+    if (bytes > 0) use(array.data + uint64_t{group} * bytes, groups * bytes, offset);
+  };
+  use(w.data.data + uint64_t{number * both.panels.units + unit} * C::kUnitBytes, units * C::kUnitBytes, 0);
+  use_groups(w.scale, args.group_scale_bytes, kScalesAt);
+  if (C::kFacts.offsets) use_groups(w.offset, args.group_offset_bytes, kScalesAt + C::kOffsetsAt);
+}
 
 // The units in the steps from `first` to `end`. A weight may end inside its last step.
 template <class C>
@@ -63,40 +54,44 @@ NC_DEVICE void prefetch_panels(const BlockWork<C>& work) {
                                      formats::smaller(work.end_step, work.first_step + args.prefetch_steps));
   NC_NO_UNROLL
   for (uint32_t i = 0; i < C::kPanels; ++i) {
-    PanelSource<C>(args.problem, work.first_tile, i)
-        .for_each_part(work.first_step * C::kStageUnits, units, args.problem.w[0].log2_block_columns,
-                       [](const std::byte* from, uint32_t bytes, uint32_t /*offset*/) {
-                         hw::prefetch_bytes(from, bytes);
+    for_each_part<C>(
+        args, i, panel_number<C>(args.problem, work.first_tile, i), work.first_step * C::kStageUnits, units,
+        [](const std::byte* from, uint32_t bytes, uint32_t /*offset*/) { hw::prefetch_bytes(from, bytes); });
+  }
+}
+
+// One thread runs this.
+template <class C>
+NC_DEVICE void load_panels_of(typename C::Storage& storage, const BlockShare<C>& work, const Tile& tile,
+                              uint64_t policy, PipelineState<C::kStages>& state) {
+  const Args& args = work.args;
+  uint32_t numbers[C::kPanels];
+  NC_UNROLL
+  for (int i = 0; i < C::kPanels; ++i) numbers[i] = panel_number<C>(args.problem, tile, i);
+  NC_NO_UNROLL
+  for (uint32_t step = work.first_step; step < work.end_step; ++step, state.advance()) {
+    hw::Barrier& full = storage.full[state.stage];
+    uint32_t total = 0;
+    storage.empty[state.stage].wait(state.parity ^ 1);
+    NC_UNROLL
+    for (int i = 0; i < C::kPanels; ++i) {
+      std::byte* panel = storage.stages[state.stage].panels[i].codes;
+      for_each_part<C>(args, i, numbers[i], step * C::kStageUnits, units_in<C>(args, step, step + 1),
+                       [&](const std::byte* from, uint32_t bytes, uint32_t offset) {
+                         hw::load_bytes(panel + offset, from, bytes, full, policy);
+                         total += bytes;
                        });
+    }
+    full.arrive_expecting(total);
   }
 }
 
 // One thread runs this.
 template <class C>
 NC_DEVICE void load_panels(typename C::Storage& storage, const BlockWork<C>& work) {
-  const Args& args = work.args;
-  const uint64_t policy = hw::cache_policy(args.schedule.down == 1);  // then each weight is read once
+  const uint64_t policy = hw::cache_policy(work.args.schedule.down == 1);  // then each weight is read once
   PipelineState<C::kStages> state;
-  work.for_each_tile([&](const Tile& tile) {
-    const PanelSource<C> sources[]{{args.problem, tile, 0}, {args.problem, tile, C::kPanels - 1}};
-    NC_NO_UNROLL
-    for (uint32_t step = work.first_step; step < work.end_step; ++step, state.advance()) {
-      hw::Barrier& full = storage.full[state.stage];
-      uint32_t total = 0;
-      storage.empty[state.stage].wait(state.parity ^ 1);
-      NC_UNROLL
-      for (int i = 0; i < C::kPanels; ++i) {
-        std::byte* panel = storage.stages[state.stage].panels[i].codes;
-        sources[i].for_each_part(step * C::kStageUnits, units_in<C>(args, step, step + 1),
-                                 args.problem.w[0].log2_block_columns,
-                                 [&](const std::byte* from, uint32_t bytes, uint32_t offset) {
-                                   hw::load_bytes(panel + offset, from, bytes, full, policy);
-                                   total += bytes;
-                                 });
-      }
-      full.arrive_expecting(total);
-    }
-  });
+  work.for_each_tile([&](const Tile& tile) { load_panels_of<C>(storage, work, tile, policy, state); });
   hw::start_next_kernel();
 }
 

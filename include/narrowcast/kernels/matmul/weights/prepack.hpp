@@ -66,7 +66,10 @@ NC_DEVICE void move_scale(const problem::Prepack& problem, uint64_t index) {
   };
   move(plain.scale, plain.scale_index(first.batch, cell), packed.scale, index);
   move(plain.offset, plain.scale_index(first.batch, cell), packed.offset, index);
-  if (index == 0) move(plain.global_scale, 0, packed.global_scale, 0);
+  if (!plain.global_scale || cell.row != 0 || group != 0 || !problem.moves_global_scale(first.batch)) return;
+  const problem::Array from = (problem.unpack ? packed : plain).global_scale_of(first.batch);
+  device::store((problem.unpack ? plain : packed).global_scale_of(first.batch).data,
+                device::load<uint32_t>(from.data));
 }
 
 template <uint32_t Threads>

@@ -1,0 +1,180 @@
+"""A mixture of experts with quantized weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast._core import ops, tuning_table
+from narrowcast._core.activation import Gate, activation_code, all_swiglu_numbers
+from narrowcast._core.checks import as_tensor, check_values, describe, mark_written
+from narrowcast._core.layouts import FLOAT_DTYPES
+from narrowcast._core.prepack import Prepacked, refuse_export
+from narrowcast._core.quantized import Quantized
+from narrowcast._core.scheme import Scheme, as_scheme, label
+from narrowcast._core.scheme import scheme as changed_scheme
+from narrowcast._functions.operands import ABSENT, Operand, operand_of
+from narrowcast._functions.routing import check_routing
+from narrowcast._layers.calls import autocast, without_backward
+from narrowcast._layers.holder import WeightHolder, aligned
+
+
+class Projection(WeightHolder):
+    """One of the experts' weights, [E, N, K], with its bias."""
+
+    def __init__(self, name: str, weight: Quantized, bias: Tensor | None, activations: Scheme | None) -> None:
+        super().__init__()
+        self.scheme, self.dtype, self.activations = weight.scheme, weight.dtype, activations
+        if bias is not None:
+            check_values(f"bias_{name}", bias)
+            bias = nn.Parameter(aligned(bias.detach().contiguous()), requires_grad=False)
+        self.register_parameter("bias", bias)
+        self._hold(weight)
+
+    @property
+    def weight(self) -> Quantized:
+        """In the plain layout, which is a copy if the layer holds it prepacked."""
+        return self._unpacked()
+
+    def _kept(self, part: Tensor) -> Tensor:
+        """Halves or interleaved rows of a joined gate and up projection stay where they are."""
+        is_codes = part.dim() == 3 and part.itemsize == 1 and part.stride(-1) == 1
+        return part.detach() if is_codes else super()._kept(part)
+
+    def _arguments(self) -> Operand:
+        if self._packed_shape is not None:
+            refuse_export()
+        return operand_of("w", self._operand())
+
+
+class Experts(nn.Module):
+    """A mixture of experts, for inference. Expert e gives down_e(f(gate_e(x), up_e(x))).
+
+    Args:
+        w_gate, w_up: [E, I, H]. With w_gate=None, expert e gives down_e(f(up_e(x))).
+        w_down: [E, H, I].
+        bias_gate, bias_up, bias_down: [E, I], [E, I] and [E, H] floats.
+        nonlinearity: f. An activation's name, which is applied to the gate, or a SwiGLU.
+        activations: how each product's input is quantized. Without it the products are weight-only.
+        input_scale, down_input_scale: [1] or [E] static scales, which per-tensor `activations` need.
+    """
+
+    input_scale: Tensor | None
+    down_input_scale: Tensor | None
+
+    def __init__(
+        self,
+        w_gate: Quantized | Prepacked | None,
+        w_up: Quantized | Prepacked,
+        w_down: Quantized | Prepacked,
+        *,
+        bias_gate: Tensor | None = None,
+        bias_up: Tensor | None = None,
+        bias_down: Tensor | None = None,
+        nonlinearity: Gate | None = "silu",
+        activations: str | Scheme | None = None,
+        input_scale: Tensor | float | None = None,
+        down_input_scale: Tensor | float | None = None,
+    ) -> None:
+        super().__init__()
+        up, down = _plain("w_up", w_up), _plain("w_down", w_down)
+        self.num_experts, self.intermediate_size, self.hidden_size = up.shape
+        if w_gate is None and bias_gate is not None:
+            raise ValueError("bias_gate is given without w_gate")
+        activation_code(nonlinearity, gated=w_gate is not None)
+        self.nonlinearity = nonlinearity
+        self.activations = of = None if activations is None else as_scheme(activations)
+        self.gate = None if w_gate is None else Projection("gate", _plain("w_gate", w_gate), bias_gate, of)
+        self.up = Projection("up", up, bias_up, of)
+        self.down = Projection("down", down, bias_down, None if _is_cut_inside_blocks(down, up) else of)
+        for name, scale in (("input_scale", input_scale), ("down_input_scale", down_input_scale)):
+            if scale is not None:
+                scale = as_tensor(name, scale, FLOAT_DTYPES, up.data).detach().float().reshape(-1)
+            self.register_buffer(name, scale)
+        # A call with no tokens checks all the rest.
+        ids = up.data.new_empty((0, 1), dtype=torch.int32)
+        self.forward(up.data.new_empty((0, self.hidden_size), dtype=torch.bfloat16), ids, ids.float())
+
+    def forward(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        expert_map: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """y[t] is the sum over j of weights[t, j] times expert ids[t, j] of x[t].
+
+        Args:
+            x: [T, H]. `out` may be the same tensor.
+            ids: [T, k] int32 or int64. One that names no expert adds nothing, and its weight is not read.
+            expert_map: int32. For each id, its index among this layer's experts, or -1.
+        """
+        check_values("x", x)
+        check_values("weights", weights)
+        check_routing(ids, expert_map)
+        x = autocast(x)
+        a = x.bfloat16() if x.dtype == torch.float32 and self.down.activations is None else x
+        tuning_table.check_device(a)
+        arguments = (a, ids, weights, expert_map, *self._layer_arguments())
+        if out is None:
+            return without_backward(without_backward(ops.experts(*arguments).to(x.dtype), x), weights)
+        check_values("out", out)
+        ops.experts_out(out, *arguments)
+        mark_written(out)
+        return out
+
+    def extra_repr(self) -> str:
+        activations = None if self.activations is None else label(self.activations)
+        return (
+            f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
+            f"intermediate_size={self.intermediate_size}, nonlinearity={self.nonlinearity}, "
+            f"weights={label(self.up.scheme)}, activations={activations}"
+        )
+
+    def _layer_arguments(self) -> tuple[Any, ...]:
+        """The weights, and then LayerArguments of csrc/expert_operators.cpp."""
+        gate, up, down, of = self.gate, self.up, self.down, self.activations
+        weight_only_down = of is not None and down.activations is None
+        return (
+            *(ABSENT if gate is None else gate._arguments()),
+            *up._arguments(),
+            *down._arguments(),
+            None if gate is None else gate.bias,
+            up.bias,
+            down.bias,
+            -1 if of is None else of._code,
+            -1 if down.activations is None else down.activations._code,
+            *((None, None, None) if of is None else (of.code_max, of.min_scale, of.amax_limit)),
+            self.input_scale,
+            None if weight_only_down else self.down_input_scale,
+            activation_code(self.nonlinearity, gated=gate is not None),
+            *all_swiglu_numbers(self.nonlinearity),
+        )
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Experts":
+        """A change of type leaves the static scales in float32."""
+        scales = dict(self._buffers)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, scale in scales.items():
+            if scale is not None and (changed := getattr(self, name)).dtype != scale.dtype:
+                self._buffers[name] = scale.to(changed.device)
+        return self
+
+
+def _plain(name: str, weight: Any) -> Quantized:
+    weight = weight.unpack() if isinstance(weight, Prepacked) else weight
+    if not isinstance(weight, Quantized):
+        raise TypeError(f"{name} is {describe(weight)}; it must be a Quantized, such as `stack` gives")
+    if len(weight.shape) != 3:
+        axes = "[E, H, I]" if name == "w_down" else "[E, I, H]"
+        raise ValueError(f"{name} has shape {list(weight.shape)}; it must be {axes}")
+    return weight.with_layout("row_major")
+
+
+def _is_cut_inside_blocks(down: Quantized, up: Quantized) -> bool:
+    """A shard of I that ends inside a block has narrower ones, which only a weight-only product takes."""
+    return 0 < down.scheme.block[1] < 128 and down.scheme == changed_scheme(
+        up.scheme, block=down.scheme.block
+    )

@@ -1,0 +1,151 @@
+"""Holds a quantized weight: prepacked where that helps, and plain in state dicts and pickles."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast._core.checks import describe
+from narrowcast._core.layouts import FLOAT_DTYPES
+from narrowcast._core.prepack import Prepacked, prepack, prepacked_from
+from narrowcast._core.quantized import Quantized, assembled
+from narrowcast._core.scheme import Scheme, label
+
+# In the order of a Quantized's parts. They are also the state dict's keys.
+_PARTS = ("weight_codes", "weight_scale", "weight_zero_point", "weight_global_scale", "weight_offset")
+
+
+class WeightHolder(nn.Module):
+    """A subclass sets `scheme`, `dtype` and `activations`, and then calls `_hold`."""
+
+    scheme: Scheme
+    dtype: torch.dtype
+    activations: Scheme | None
+    bias: nn.Parameter | None
+    weight_codes: Tensor
+    weight_scale: Tensor | None
+    weight_zero_point: Tensor | None
+    weight_global_scale: Tensor | None
+    weight_offset: Tensor | None
+    _packed_shape: Tensor | None  # where it is present, `weight_codes` holds all of a prepacked weight
+
+    def _hold(self, weight: Quantized, *, plain: bool = False) -> None:
+        self._odd, self._stacked = weight._odd, weight._stacked
+        contents = weight if plain or self.activations is not None else prepack(weight)._contents
+        parts: list[Tensor | None]
+        if isinstance(contents, Quantized):
+            parts = [*(None if part is None else self._kept(part) for part in contents._parts()), None]
+        else:
+            parts = [contents[0], None, None, None, None, contents[1]]
+        for name, part in zip((*_PARTS, "_packed_shape"), parts, strict=True):
+            self.register_buffer(name, part, persistent=False)
+
+    def _kept(self, part: Tensor) -> Tensor:
+        """A slice would keep the whole of its tensor alive. A transposed column cannot be viewed as bytes."""
+        whole = (
+            part.is_contiguous() and part.stride(-1) == 1 and part.nbytes == part.untyped_storage().nbytes()
+        )
+        return aligned(part.detach()) if whole else part.detach().clone(memory_format=torch.contiguous_format)
+
+    def _operand(self) -> Quantized | Prepacked:
+        if self._packed_shape is not None:
+            return prepacked_from(
+                (self.weight_codes, self._packed_shape), self.scheme, self.dtype, self._stacked
+            )
+        parts = self.weight_codes, self.weight_scale, self.weight_zero_point
+        return assembled(
+            (*parts, self.weight_global_scale, self.weight_offset), self.scheme, self.dtype, self._odd
+        )
+
+    def _unpacked(self) -> Quantized:
+        operand = self._operand()
+        return operand.unpack() if isinstance(operand, Prepacked) else operand
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "WeightHolder":
+        def without_casting(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, nn.Parameter):
+                return fn(tensor)
+            # `to` leaves integers their type, but `type` does not.
+            result = fn(tensor.view(torch.uint8))
+            return result.view(tensor.dtype) if result.dtype == torch.uint8 else tensor.to(result.device)
+
+        probe = fn(self.weight_codes.new_empty(0, dtype=self.dtype))
+        moves = probe.device != self.weight_codes.device
+        if moves:
+            self._hold(self._unpacked(), plain=True)
+        super()._apply(without_casting, recurse)  # type: ignore[no-untyped-call]
+        if probe.dtype in FLOAT_DTYPES:
+            self.dtype = probe.dtype
+        if moves:
+            self._hold(self._unpacked())
+        return self
+
+    def _plain_parts(self) -> dict[str, Tensor]:
+        parts = zip(_PARTS, self._unpacked()._parts(), strict=True)
+        return {name: part for name, part in parts if part is not None}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: part.contiguous() for name, part in self._plain_parts().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        parts, given, errors = self._plain_parts(), {}, []
+        for name, part in parts.items():
+            if (new := state_dict.get(prefix + name)) is None:
+                missing_keys.append(prefix + name)
+            elif isinstance(new, Tensor) and (new.dtype, new.shape) == (part.dtype, part.shape):
+                given[name] = new
+            else:
+                shape = f" of shape {list(new.shape)}" if isinstance(new, Tensor) else ""
+                errors.append(
+                    f"{prefix}{name} is {describe(new)}{shape}, and this {label(self.scheme)} layer holds "
+                    f"{part.dtype} of shape {list(part.shape)}; quantize the model as the saved one was"
+                )
+        error_msgs += errors
+        if given and not errors:
+            self._load(parts, given, assign=local_metadata.get("assign_to_params_buffers", False))
+        others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in parts}
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load(self, parts: dict[str, Tensor], given: dict[str, Tensor], *, assign: bool) -> None:
+        for name, new in given.items():
+            parts[name] = new if assign else _overwrite(parts[name], new)
+        weight = assembled([parts.get(name) for name in _PARTS], self.scheme, self.dtype, self._odd)
+        if assign:
+            self._hold(weight)
+        elif self._packed_shape is not None:
+            # In place, since a captured graph holds the address.
+            _overwrite(self.weight_codes, prepack(weight)._arguments()[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        buffers = self._buffers | dict.fromkeys((*_PARTS, "_packed_shape"))
+        return {**self.__dict__, "_buffers": buffers, "weight": self._unpacked()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        weight = state.pop("weight")
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._hold(weight)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A tensor that is mapped from a file may start at any address, and kernels need whole elements."""
+    in_memory = type(tensor) is Tensor and not torch.compiler.is_compiling()
+    return tensor.clone() if in_memory and tensor.data_ptr() % tensor.itemsize else tensor
+
+
+def _overwrite(part: Tensor, new: Tensor) -> Tensor:
+    """Also where the layer was made under inference_mode."""
+    with torch.inference_mode():
+        return part.copy_(new)
