@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import narrowcast as nc
-from checkpoints import quantized_layers, relative_error, transformers
+from checkpoints import HAS_COMPRESSED_TENSORS, quantized_layers, relative_error, transformers
 
 NAMES = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 KINDS = sorted(NAMES)
@@ -25,7 +25,7 @@ _SIZES = {
     "lru_width attention_hidden_size embedding_size input_embedding_size output_embedding_size "
     "hidden_size_global mamba_d_ssm moe_intermediate_size shared_expert_intermediate_size "
     "shared_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size "
-    "vocab_size vocab_size_per_layer_input",
+    "vocab_size vocab_size_per_layer_input adapter_in_dim adapter_out_dim adapter_input_size",
     128: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff dff dim_ff d_inner n_inner "
     "ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
     32: "head_dim d_head dim_head kv_channels q_lora_rank kv_lora_rank v_head_dim global_head_dim "
@@ -43,20 +43,39 @@ _SIZES = {
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What the sizes above get wrong for a few models.
+_DOTS3 = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2}
+_QWEN4 = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
 _CHANGES = {
     "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
     "codegen": {"n_head": 4},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+        }
+    },
     "cpmant": {"init_std": 0.02},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note": {"text_config": _DOTS3, "vision_config": {"pyramid_num_routed": [0] * 4}},
+    "dots3_note_text": _DOTS3,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     **{kind: {"head_dim": 32} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **{kind: {"unpadded_vocab_size": 64} for kind in ("inkling2_text", "inkling2_loop_text")},
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 16},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp": {"text_config": _QWEN4},
+    "qwen4_exp_text": _QWEN4,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
     **{
@@ -85,7 +104,9 @@ def tiny_model(kind):
     """In float32. It raises where these sizes do not suit the model."""
     config_class = transformers.CONFIG_MAPPING[kind]
     default = config_class()
-    changes = _shrunk(default) | _CHANGES.get(kind, {})
+    changes = _shrunk(default)
+    for name, value in _CHANGES.get(kind, {}).items():
+        changes[name] = changes.get(name, {}) | value if isinstance(value, dict) else value
     if hasattr(default, "is_decoder"):
         changes["is_decoder"] = True
     config = config_class(**changes)
@@ -145,7 +166,7 @@ def errors(model, folder):
     yield "NarrowcastConfig", relative_error(_logits(direct), expected), 1e-4
     nc.convert(folder / "float", folder / "converted", "int8_token", progress=False)
     yield "convert", relative_error(_logits(nc.load(folder / "converted")), exact), bound
-    if not any("transformers" in str(caveat.message) for caveat in caveats):
+    if HAS_COMPRESSED_TENSORS and not any("transformers" in str(caveat.message) for caveat in caveats):
         yield "transformers", relative_error(_logits(kind.from_pretrained(folder / "saved")), expected), 0.03
 
 
@@ -165,6 +186,8 @@ def _outcome(kind, folder):
 
 
 def main(kinds):
+    if not HAS_COMPRESSED_TENSORS:
+        sys.exit("the sweep needs compressed-tensors, with which transformers reads the results")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")

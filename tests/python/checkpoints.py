@@ -1,5 +1,6 @@
 """Small random models, and edits to their folders."""
 
+import importlib.util
 import json
 
 import pytest
@@ -10,6 +11,8 @@ import narrowcast as nc
 transformers = pytest.importorskip("transformers")
 files = pytest.importorskip("safetensors.torch")
 
+# transformers needs it to read what we save, and narrowcast does not.
+HAS_COMPRESSED_TENSORS = importlib.util.find_spec("compressed_tensors") is not None
 TOKENS = torch.arange(24).view(2, 12)
 _SIZES = {
     "vocab_size": 32,

@@ -146,12 +146,31 @@ def test_hooks_are_kept_and_can_be_removed():
     assert torch.equal(model(x), plain(x))
 
 
+def test_a_hook_still_finds_what_was_set_on_its_layer():
+    model, x = nn.Sequential(nn.Linear(32, 32)), torch.randn(3, 32)
+    plain, model[0].gain = nc.Linear.from_float(model[0], "int8_token"), 3
+    model[0].register_forward_hook(lambda layer, _, y: layer.gain * y)
+    assert torch.equal(nc.quantize_model(model, "int8_token")(x), 3 * plain(x))
+
+
+class Doubled(nn.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def smooth(layer):
+    layer.register_buffer("smoothing", torch.rand(32))
+    layer.register_forward_pre_hook(lambda module, args: args[0] * module.smoothing)
+
+
 @pytest.mark.parametrize(
     "change",
     [
         nn.utils.weight_norm,
         lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
         lambda layer: setattr(layer, "forward", torch.neg),
+        lambda layer: setattr(layer, "__class__", Doubled),
+        smooth,
     ],
 )
 @torch.no_grad()
@@ -179,6 +198,15 @@ def test_adapters_stay_floats_and_are_not_merged_into_codes(safe):
     with pytest.raises(RuntimeError, match="merge first"):
         model.merge_and_unload(safe_merge=safe)
     assert torch.equal(logits(model), before)
+
+
+def test_adapters_of_other_kinds_stay_floats():
+    by_hand = nn.ModuleDict({name: nn.Linear(32, 32) for name in ("base", "lora_A", "lora_up", "lora_base")})
+    assert float_layers(nc.quantize_model(by_hand, "int8_token")) == {"lora_A", "lora_up"}
+    peft = pytest.importorskip("peft")
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4, prefix_projection=True)
+    model = nc.quantize_model(peft.get_peft_model(small_model(), config), "int8_token")
+    assert (len(quantized_layers(model)), len(float_layers(model.prompt_encoder))) == (14, 2)
 
 
 def test_a_skip_that_drops_the_default_warns():

@@ -202,6 +202,46 @@ def test_a_stale_index_is_ignored_as_transformers_does(source):
     assert contents(source.parent / "out") == contents(source.parent / "expected")
 
 
+def test_a_lone_file_does_not_stand_in_for_the_pickle_that_transformers_reads(source, capsys):
+    (source / "model.safetensors").rename(source / "ema.safetensors")
+    (source / "pytorch_model.bin").touch()
+    assert_refused(source, capsys, "only safetensors")
+
+
+def test_an_adapter_beside_the_weights_is_named_and_left_out_whole(source):
+    adapter = ("adapter_config.json", "adapter_model.safetensors")
+    write_files(source, adapter)
+    with pytest.warns(UserWarning, match="adapter") as caught:
+        result = nc.convert(source, source.parent / "out", "fp8_token", progress=False)
+    assert "merge it into the float model" in str(caught[0].message)
+    assert result.left_out == adapter
+
+
+def test_transformers_makes_up_no_weights_for_packed_conv1d_layers(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = small_model("gpt2")
+    model.save_pretrained(tmp_path / "float")
+    assert command(tmp_path / "float", scheme="int8_token") == 0
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore:transformers may refuse")
+def test_a_model_whose_initialisation_reads_its_joined_experts(tmp_path, monkeypatch):
+    model = small_model("mixtral", num_hidden_layers=1, num_experts_per_tok=8)
+    model.save_pretrained(tmp_path / "float")
+    nc.convert(tmp_path / "float", tmp_path / "out", "int8_token", progress=False)
+    usual = type(model.model)._init_weights
+
+    def initialise(self, module):  # as Qwen3-Omni's does
+        usual(self, module)
+        if hasattr(module, "experts"):
+            torch.nn.init.zeros_(module.experts.gate_up_proj)
+
+    monkeypatch.setattr(type(model.model), "_init_weights", initialise)
+    assert relative_error(logits(nc.load(tmp_path / "out")), logits(model)) < 0.02
+
+
 def test_a_config_is_read_as_transformers_reads_it(tmp_path):
     model = small_model("mamba2", num_heads=4, n_groups=1, chunk_size=16)
     model.save_pretrained(tmp_path / "float")

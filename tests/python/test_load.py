@@ -143,6 +143,15 @@ def test_a_scale_that_cannot_be_right_is_refused(tmp_path, leaf, value):
         nc.load(tmp_path)
 
 
+def test_scales_of_zero_are_refused_beside_zero_points(tmp_path):
+    write_packed(tmp_path, "awq")
+    edit_tensors(tmp_path, {f"{DOWN}.scales": torch.zeros(3, 64).half()})
+    with pytest.raises(ValueError, match=f"{DOWN}.scales is 0"):
+        nc.load(tmp_path)
+    edit_tensors(tmp_path, {f"{DOWN}.qweight": torch.full((96, 8), 0x33333333, dtype=torch.int32)})
+    assert not weight_of(nc.load(tmp_path).get_submodule(DOWN)).any()
+
+
 def test_a_global_scale_of_zero_is_refused(tmp_path):
     write_packed(tmp_path / "weight_scale_2", "modelopt")
     nc.quantize_model(small_model(), "nvfp4").save_pretrained(tmp_path / "weight_global_scale")
@@ -175,6 +184,23 @@ def test_options_go_to_transformers(device, tmp_path):
     assert relative_error(logits(model), logits(expected)) < 0.01
     with pytest.raises(ValueError, match="never run"):
         nc.load(tmp_path / "inner", trust_remote_code=True)
+    with pytest.raises(ValueError, match="with the given attn_implementation"):
+        nc.load(tmp_path / "inner", attn_implementation="eagre")
+
+
+def test_scales_follow_a_weight_that_is_renamed(tmp_path):
+    parts = write_fp8(tmp_path)
+    expected = logits(nc.load(tmp_path))
+    edit_tensors(tmp_path, {f"{DOWN}.{leaf}": None for leaf in parts})
+    edit_tensors(tmp_path, {f"old.{leaf}": part for leaf, part in parts.items()})
+    assert torch.equal(logits(nc.load(tmp_path, key_mapping={r"^old\.weight$": f"{DOWN}.weight"})), expected)
+
+
+def test_a_table_of_an_absurd_size_is_refused(tmp_path):
+    nc.quantize_model(small_model("gptj"), "fp8_token").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", n_positions=10**13)
+    with pytest.raises(ValueError, match=r"config\.json needs .*embed_positions; the limit is 16 GB"):
+        nc.load(tmp_path)
 
 
 def test_a_revision_is_found_in_the_hubs_cache(tmp_path):

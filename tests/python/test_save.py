@@ -11,6 +11,8 @@ import torch
 
 import narrowcast as nc
 from checkpoints import (
+    HAS_COMPRESSED_TENSORS,
+    edit_tensors,
     files,
     logits,
     quantized_layers,
@@ -20,9 +22,8 @@ from checkpoints import (
     small_t5,
     transformers,
 )
-from test_load import write_fp8, write_packed
+from test_load import DOWN, write_fp8, write_packed
 
-pytest.importorskip("compressed_tensors")
 AUTO = transformers.AutoModelForCausalLM
 ZERO_POINTS = nc.Scheme("int4", (1, 32), "bf16", zero_point=True)
 
@@ -39,7 +40,7 @@ def assert_reloads(model, folder, *, bound=0.03):
     assert quantized_layers(loaded).keys() == quantized_layers(model).keys()
     assert relative_error(logits(loaded), logits(model)) < 0.01
     assert method_of(folder) in ("compressed-tensors", "fp8")
-    if model.device.type == "cpu":
+    if model.device.type == "cpu" and HAS_COMPRESSED_TENSORS:
         assert relative_error(logits(AUTO.from_pretrained(folder)), logits(model)) < bound
 
 
@@ -120,8 +121,47 @@ def test_saving_warns_of_what_transformers_cannot_read(tmp_path, make, weights, 
     with pytest.warns(UserWarning, match=message):
         model.save_pretrained(tmp_path)
     assert relative_error(logits(nc.load(tmp_path)), logits(model)) < 0.01
+    pytest.importorskip("compressed_tensors")
     with pytest.raises((AttributeError, RuntimeError)):
         logits(type(model).from_pretrained(tmp_path))
+
+
+def test_saving_warns_of_a_rule_that_stops_transformers(tmp_path):
+    config = transformers.Dinov2Config(hidden_size=128, num_hidden_layers=1, num_attention_heads=2)
+    model = nc.quantize_model(transformers.Dinov2Model(config), "fp8_token")
+    if "weights_in" not in str(transformers.conversion_mapping.get_model_conversion_mapping(model)):
+        pytest.skip("this transformers splits none of the model's weights")
+    with pytest.warns(UserWarning, match="whose weights it splits"):
+        model.save_pretrained(tmp_path)
+
+
+def test_saving_warns_of_a_bias_that_transformers_would_drop(tmp_path):
+    write_packed(tmp_path, "gptq")
+    edit_tensors(tmp_path, {f"{DOWN}.bias": torch.zeros(64).half()})
+    model = nc.load(tmp_path)
+    assert_reloads(model, tmp_path / "zeros")
+    model.get_submodule(DOWN).bias += 1
+    with pytest.warns(UserWarning, match="ignores the biases"):
+        model.save_pretrained(tmp_path / "ones")
+    assert torch.equal(logits(nc.load(tmp_path / "ones")), logits(model))
+
+
+def test_floats_that_a_sharded_save_leaves_in_front_are_named(tmp_path):
+    model = small_model()
+    model.save_pretrained(tmp_path)
+    nc.quantize_model(model, "int8_token").save_pretrained(tmp_path, max_shard_size="200KB")
+    with pytest.warns(UserWarning, match=r"no layer in .*model\.safetensors is"):
+        nc.load(tmp_path)
+
+
+def test_layers_work_beside_a_transformers_that_cannot_save_them(monkeypatch):
+    model = small_model()
+    exact = logits(model)
+    monkeypatch.delitem(sys.modules, "narrowcast._checkpoint.saving", raising=False)
+    monkeypatch.setitem(sys.modules, "transformers.conversion_mapping", None)  # as before version 5
+    with pytest.warns(UserWarning, match="writes only a state dict"):
+        nc.quantize_model(model, "int8_token")
+    assert 0 < relative_error(logits(model), exact) < 0.03
 
 
 @pytest.mark.parametrize(

@@ -53,11 +53,14 @@ def transformers_caveats(
     replaced = any(type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for module in model.modules())
     if replaced or any(".experts." in name for name in forms) or hasattr(model.config, "vision_config"):
         yield "transformers may refuse or misread quantized experts and vision towers; nc.load does not"
-    if format == "fp8" and any(
-        isinstance(rule, WeightConverter) and len(rule.target_patterns) > 1
-        for rule in get_model_conversion_mapping(model)
-    ):
-        yield "transformers may refuse the fp8 format for a model whose weights it splits; nc.load does not"
+    for rule in get_model_conversion_mapping(model):
+        if isinstance(rule, WeightConverter) and len(rule.target_patterns) > 1:
+            # With compressed-tensors, transformers fails on a rule for weights that makes no quantized layer.
+            first = rule.target_patterns[0]
+            idle = first.endswith(".weight") and not any(f"{name}.weight".endswith(first) for name in forms)
+            if format == "fp8" or idle:
+                yield f"transformers may refuse {format} in a model whose weights it splits; nc.load does not"
+                break
     partial = [
         name
         for name, layer in layers.items()

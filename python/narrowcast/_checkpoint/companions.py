@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from narrowcast._checkpoint.source import Source, read_json
+from narrowcast._checkpoint.source import ADAPTER, Source, read_json
 
 _CODE = re.compile(r"\.(py|pyc|ipynb|sh|so|dll)$")
 _WEIGHTS = re.compile(
@@ -28,7 +28,7 @@ def is_companion(name: str) -> bool:
         return False
     if _WEIGHTS.search(leaf):
         return bool(folders) and (".safetensors" in leaf or _PIPELINE_STAGE.fullmatch(folders[0]) is not None)
-    return name != "config.json" and not _CODE.search(leaf)
+    return name not in ("config.json", ADAPTER) and not _CODE.search(leaf)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ MAX_LAYERS = 10_000
 _LAYER_COUNT = re.compile(r"((n|num)_(\w+_)?|(en|de)coder_)layers?|(n|num)_blocks|depth")
 # A model may have this many modules for each stored tensor, beyond the first few thousand.
 _MODULES_PER_TENSOR, _FREE_MODULES = 10, 5_000
+MAX_BUFFER_BYTES = 16 * 10**9
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
 _SETTINGS_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -35,6 +36,17 @@ def _usual_class(config: Any) -> Any:
         if type(config) in classes:
             return classes[type(config)]
     raise ValueError(f"architectures is {config.architectures!r}, which names none of its classes")
+
+
+def check_buffers(model: torch.nn.Module, folder: Path) -> None:
+    """No stored tensor bounds the masks and tables that a model works out. `model` is on the meta device."""
+    stored = model.state_dict().keys()
+    sizes = {name: each.nbytes for name, each in model.named_buffers() if name not in stored}
+    if sum(sizes.values()) > MAX_BUFFER_BYTES:
+        raise ValueError(
+            f"{folder / 'config.json'} needs {sum(sizes.values()) / 1e9:.0f} GB for tables such as "
+            f"{max(sizes, key=sizes.__getitem__)}; the limit is {MAX_BUFFER_BYTES / 1e9:.0f} GB"
+        )
 
 
 class Description:
@@ -100,8 +112,8 @@ class Description:
         }
 
     @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
-        """Blames config.json for a failure, and stops a model that is far larger than its files."""
+    def building(self, options: Collection[str] = ()) -> Iterator[None]:
+        """Blames config.json and these options for a failure, and stops a model far larger than its files."""
         tensors, thread = len(self._source.stored), threading.get_ident()
         limit, count = _FREE_MODULES + _MODULES_PER_TENSOR * tensors, 0
 
@@ -116,4 +128,7 @@ class Description:
                 yield
         except Exception as error:  # a bad setting may fail anywhere in a model's constructor
             reason = " ".join(str(error).split())
-            raise ValueError(f"transformers cannot build the model of {self.path}: {reason}") from error
+            given = f" with the given {', '.join(sorted(options))}" if options else ""
+            raise ValueError(
+                f"transformers cannot build the model of {self.path}{given}: {reason}"
+            ) from error

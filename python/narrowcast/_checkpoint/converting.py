@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from narrowcast._checkpoint import Conversion, ConvertedLayer, writers
+from narrowcast._checkpoint import Conversion, ConvertedLayer, native, writers
 from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.companions import companions_of
 from narrowcast._checkpoint.config import Description
@@ -125,6 +125,8 @@ class _Converter:
         q, parts = self._writer.encode(tensor, of, self._shared_amax(key) if of.two_level else None)
         after = sum(part.nbytes for part in parts.values())
         self.layers.append(ConvertedLayer(owner(key), (n, k), of, _relative_error(tensor, q), before, after))
+        if transposed:
+            parts.setdefault("weight", native.guard())
         return {f"{owner(key)}.{leaf}": part for leaf, part in parts.items()}
 
     def _shared_amax(self, key: str) -> Tensor:

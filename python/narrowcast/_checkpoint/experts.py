@@ -54,3 +54,6 @@ def separate_experts(model: nn.Module, stored_modules: Collection[str]) -> None:
                             f"config.json needs the expert {last}, which is missing from the checkpoint"
                         )
                     model.set_submodule(name, Experts(module, names))
+                    # Some parents initialise the joined weights, which are gone. Only buffers need that step.
+                    parent: Any = model.get_submodule(name.rpartition(".")[0])
+                    parent._is_hf_initialized = not parent._non_persistent_buffers_set

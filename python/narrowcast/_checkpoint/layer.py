@@ -89,9 +89,10 @@ class StoredLayer:
             )
         return tensor
 
-    def check_scales(self, leaf: str, scale: Tensor, codes: Tensor) -> None:
-        """Only a weight of zeros has no scale but 0."""
-        if not scale.float().any() and codes.view(torch.uint8).any():
+    def check_scales(self, leaf: str, scale: Tensor, weight: Quantized) -> None:
+        """Only a weight of zeros has no scale but 0. With zero points, its codes are alike but not 0."""
+        codes = weight.data.view(torch.uint8)
+        if not scale.float().any() and (codes != (0 if weight.zero_point is None else codes[:1, :1])).any():
             raise ValueError(
                 f"{self._keys[leaf]} is 0, and the weight's codes are not; the checkpoint is damaged"
             )
@@ -179,9 +180,9 @@ class StoredLayer:
             zero = self.read("input_zero_point", (1,), torch.int8, torch.int32, *FP8_FORMATS, *FLOAT_DTYPES)
             if zero.float().any():
                 raise ValueError(f"{self._keys['input_zero_point']} is not 0, though the scheme is symmetric")
-        if weight.zero_point is None and weight.offset is None:
+        if weight.offset is None:
             scales = [leaf for leaf in ("weight_scale", "weight_scale_inv", "scales") if self.has(leaf)]
-            self.check_scales(scales[0], weight.scale, weight.data)
+            self.check_scales(scales[0], weight.scale, weight)
         if "weight" in self._unread and self._source.stored[self._keys["weight"]].shape == (1,):
             self.discard("weight")  # the guard that `save_pretrained` writes
         if unknown := self._unread - _OPTIONAL:

@@ -14,7 +14,7 @@ from transformers.quantizers import register_quantization_config, register_quant
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowcast._checkpoint import native
-from narrowcast._checkpoint.config import Description
+from narrowcast._checkpoint.config import Description, check_buffers
 from narrowcast._checkpoint.hub import DOWNLOAD_OPTIONS, find_folder
 from narrowcast._checkpoint.layer import StoredLayer
 from narrowcast._checkpoint.placement import Placement
@@ -77,10 +77,17 @@ class StoredQuantizer(LayerQuantizer):
         config = self.quantization_config
         job = config.job or _Job(Source(Path(files[0]).parent, [Path(file) for file in files]))
         job.building.close()
+        check_buffers(model, job.source.folder)
         self._read = reader_for(config.settings)
         self._placement = placement = Placement(model, job.source, job.key_mapping)
         stored = {name: StoredLayer(placement, name, dtype) for name in linear_layers(model)}
         self._stored = stored = {name: layer for name, layer in stored.items() if layer.is_quantized()}
+        if not stored:
+            warnings.warn(
+                f"config.json says that the model is quantized, but no layer in {min(job.source.shards)} is; "
+                "that file may be left from an earlier save",
+                stacklevel=1,
+            )
         weights = {f"{name}.weight" for name in stored}
         ties = model.all_tied_weights_keys
         for target in [target for target, source in ties.items() if {target, source} & weights]:
@@ -159,6 +166,7 @@ def load(name: PathLike, device: torch.device, dtype: torch.dtype | None, option
     for key in ("config", "quantization_config", "state_dict"):
         if key in options:
             raise TypeError(f"load takes no {key}, since it reads that from the checkpoint")
+    given = set(options)
     if options.get("device_map") is None:
         options["device_map"] = {"": device}
     elif device.type != "cpu":
@@ -179,7 +187,7 @@ def load(name: PathLike, device: torch.device, dtype: torch.dtype | None, option
 
     job = _Job(source, options.get("key_mapping"))
     with job.building:
-        job.building.enter_context(description.building())
+        job.building.enter_context(description.building(given - finding.keys()))
         result = kind.from_pretrained(
             None,
             config=config,

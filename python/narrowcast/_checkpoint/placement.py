@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
 
 from narrowcast._checkpoint.experts import separate_experts
 from narrowcast._checkpoint.source import Source, owner
+from narrowcast._layers.choice import linear_layers
 
 
 class Reshaping:
@@ -57,7 +58,7 @@ class Placement:
         self.reshapings: dict[str, Reshaping] = {}
         # The patterns of the conversions whose results the model no longer has.
         self.bypassed: set[str] = set()
-        prefix = model.base_model_prefix
+        prefix, layers = model.base_model_prefix, linear_layers(model)
         for key, new in renamed.items():
             target, pattern = rename_source_key(new, [], converters, prefix, self.state)
             if pattern is not None and target in self.state:
@@ -65,7 +66,12 @@ class Placement:
                     self.reshapings[target] = Reshaping(by_pattern[pattern], target)
                 self.reshapings[target].patterns[key] = pattern
                 continue
-            module, _, leaf = self._in_model(new, key).rpartition(".")
+            module, _, leaf = (name := self._in_model(new, key)).rpartition(".")
+            if name not in self.state and module not in layers:
+                # A rule may rename only `weight`, and the layer's scales must follow it.
+                weight = f"{owner(key)}.weight"
+                home = owner(self._in_model(self._renamed(weight), weight))
+                module = home if home in layers else module
             self.stored.setdefault(module, {})[leaf] = key
             if module in self.modules:
                 target, pattern = rename_source_key(f"{module}.weight", [], converters, prefix, self.state)

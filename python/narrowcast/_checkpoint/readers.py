@@ -83,7 +83,7 @@ def _modelopt(settings: Settings) -> Reader:
             )
         global_scale = layer.read("weight_scale_2", (1,), *FLOAT_DTYPES).float()
         weight = layer.small_floats("weight", PRESETS["nvfp4"], global_scale)
-        layer.check_scales("weight_scale_2", global_scale.clamp(min=0), weight.data)
+        layer.check_scales("weight_scale_2", global_scale.clamp(min=0), weight)
         return layer.linear(weight, "nvfp4" if layer.has("input_scale") else None)
 
     return read

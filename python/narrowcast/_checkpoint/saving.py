@@ -82,6 +82,10 @@ def _empty_twin(model: Any) -> Any:
         return PreTrainedModel(config)
 
 
+def _adds_bias(layer: Linear) -> bool:
+    return layer.bias is not None and (layer.bias.is_meta or bool(layer.bias.any()))
+
+
 class Saver(InferenceQuantizer):
     def __init__(self, model: Any) -> None:
         super().__init__(getattr(model.config, "quantization_config", None))
@@ -124,8 +128,11 @@ class Saver(InferenceQuantizer):
             for name, layer in linear_layers(twin).items():
                 if name in parts and is_conv1d(layer):
                     parts[name].setdefault("weight", native.guard())
+                # GPTQ's tools may add a bias to any layer.
+                if layer.bias is None and name in layers and _adds_bias(layers[name]):
+                    caveats.append("transformers ignores the biases that its model lacks; nc.load does not")
             caveats += transformers_caveats(twin, forms, format, reshaped, model.dtype)
-        for caveat in caveats:
+        for caveat in dict.fromkeys(caveats):
             warnings.warn(caveat, stacklevel=3)
         # A layer that has several names is stored under each, and transformers refuses shared memory.
         seen: set[int] = set()

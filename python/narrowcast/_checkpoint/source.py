@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+ADAPTER = "adapter_config.json"
 _OPEN_FILES = 64
 
 
@@ -68,9 +70,11 @@ def entry_file(folder: Path, names: Collection[str], variant: str | None = None)
         return index if index in names and f'"{single}"'.encode() in (folder / index).read_bytes() else single
     if index in names:
         return index
+    # transformers would read the pickles, so a file of another name beside them may hold other weights.
+    pickled = "pytorch_model.bin" in names or "pytorch_model.bin.index.json" in names
     for suffix in (".safetensors.index.json", ".safetensors"):
         others = [name for name in names if name.endswith(suffix) and not name.startswith((".", "adapter_"))]
-        if others and not variant:
+        if others and not variant and not pickled:
             if len(others) > 1 or "-of-" in others[0]:
                 raise ValueError(f"{folder} has {', '.join(sorted(others)[:3])}, and no {index} to list them")
             return others[0]
@@ -112,6 +116,12 @@ class Source:
     @staticmethod
     def in_folder(folder: Path, variant: str | None = None) -> "Source":
         entry = folder / entry_file(folder, os.listdir(folder), variant)
+        if (folder / ADAPTER).exists():
+            warnings.warn(
+                f"{folder / ADAPTER} describes an adapter, which transformers applies and narrowcast does "
+                "not; merge it into the float model first",
+                stacklevel=1,
+            )
         if entry.suffix != ".json":
             return Source(folder, [entry])
         listed = read_index(entry)

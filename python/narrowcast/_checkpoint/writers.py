@@ -171,7 +171,8 @@ def settings(format: FileFormat, layers: dict[Form, list[str]], left: list[str])
             and _arguments(form.activations, weights=False, static=form.static),
             "format": form.layout,
         }
-        for form, names in layers.items()
+        # The class comes last, or compressed-tensors reports each name as unmatched.
+        for form, names in sorted(layers.items(), key=lambda item: item[0] == usual)
     ]
     return {
         "quant_method": "compressed-tensors",

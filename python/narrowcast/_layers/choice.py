@@ -14,6 +14,8 @@ from narrowcast._layers.behaviour import only_multiplies, weights_read_by
 from narrowcast._layers.hosts import adapter_names, is_conv1d, is_pretrained
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+# The usual names of adapters that peft does not wrap.
+_ADAPTERS = re.compile(r"lora_(a|b|up|down)", re.IGNORECASE)
 HEAD = "lm_head"
 
 
@@ -27,6 +29,12 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def has_usual_forward(layer: nn.Module) -> bool:
     return is_conv1d(layer) or type(layer).forward is nn.Linear.forward
+
+
+def own_state(layer: nn.Module) -> list[str]:
+    """The names of the tensors and modules that it holds beside its weight and bias."""
+    names = (*layer._parameters, *layer._buffers, *layer._modules)
+    return [name for name in names if name not in ("weight", "bias", "parametrizations")]
 
 
 def as_patterns(skip: str | Iterable[str]) -> tuple[str, ...]:
@@ -82,7 +90,11 @@ class _Structure:
     def is_needed_as_floats(self, name: str) -> bool:
         for module, inside in self._ancestors(name):
             child = inside.partition(".")[0]
-            if isinstance(module, nn.MultiheadAttention) or child in adapter_names(module):
+            if isinstance(module, nn.MultiheadAttention):
+                return True
+            if child in adapter_names(module) or _ADAPTERS.fullmatch(child):
+                return True
+            if child == "prompt_encoder" and hasattr(module, "peft_config"):
                 return True
             # A small error in a router changes the choice of experts.
             if child in _ROUTERS and hasattr(module, "experts"):
@@ -104,8 +116,12 @@ class _Structure:
         forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
         if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
             return "its forward was replaced"
+        if type(layer).__call__ is not nn.Module.__call__:
+            return "its class has its own __call__"
         if "weight" in vars(layer):
             return "a hook computes its weight, as weight_norm and pruning do"
+        if names := own_state(layer):
+            return f"it also holds {names[0]}"
         if adapter_names(parent) and getattr(parent, "lora_variant", None):
             return "its adapter computes with its weight, as DoRA does"
         return None

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import warnings
 
 import torch
 from torch import nn
@@ -24,4 +25,11 @@ def adapter_names(module: nn.Module) -> tuple[str, ...]:
 def enable_saving() -> None:
     """Teaches `save_pretrained` about quantized layers, if the program uses transformers."""
     if not torch.compiler.is_compiling() and "transformers.quantizers.base" in sys.modules:
-        importlib.import_module("narrowcast._checkpoint.saving")
+        try:
+            importlib.import_module("narrowcast._checkpoint.saving")
+        except ImportError:  # the layers themselves work beside any transformers
+            warnings.warn(
+                "with this transformers, save_pretrained writes only a state dict of quantized layers, which "
+                "from_pretrained replaces by random weights; run: pip install 'narrowcast[models]'",
+                stacklevel=1,
+            )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from narrowcast._core.scheme import Scheme
-from narrowcast._layers.choice import Choice, has_usual_forward
+from narrowcast._layers.choice import Choice, has_usual_forward, own_state
 from narrowcast._layers.hosts import adapter_names
 from narrowcast._layers.linear import Linear
 
@@ -19,6 +19,7 @@ _HOOKS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+_ACCELERATE = ("_hf_hook", "_old_forward")
 
 
 def _refuse_merge(*_: Any, **__: Any) -> None:
@@ -31,6 +32,10 @@ def swap(parent: nn.Module, child: str, layer: Linear) -> None:
     old: Any = parent.get_submodule(child)
     # The tables themselves, so that the hooks' handles still remove them.
     vars(layer).update({name: getattr(old, name) for name in _HOOKS})
+    # Hooks and parents may read what was set on the layer.
+    for name in vars(old).keys() - _ACCELERATE:
+        if not hasattr(layer, name):
+            vars(layer)[name] = vars(old)[name]
     if hasattr(old, "_hf_hook") and not hasattr(layer, "_hf_hook"):
         from accelerate.hooks import add_hook_to_module
 
@@ -66,8 +71,8 @@ class FollowStateDict:
                 parent.add_module(self.child, restored.to(layer.dtype))
         elif layer is not None and f"{name}.weight_codes" in state:
             quantized = Linear.from_float(layer, self.weights, self.activations)
-            # The hook that computed the float weight has nothing left to do.
-            if "weight" in vars(layer):
+            # Such a layer's hooks read tensors that the quantized one lacks, and release 0.1 dropped them.
+            if "weight" in vars(layer) or own_state(layer):
                 parent.add_module(self.child, quantized.train(layer.training))
             else:
                 swap(parent, self.child, quantized)
