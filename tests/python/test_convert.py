@@ -367,7 +367,10 @@ def with_index(**changes):
     [
         (truncate, "model.safetensors is truncated or damaged"),
         (lambda source: edit_tensors(source, {LAST: None}), f"{LAST} is missing"),
-        (lambda source: edit_tensors(source, {LAST: torch.full((128, 128), torch.nan)}), f"{LAST} holds NaN"),
+        (
+            lambda source: edit_tensors(source, {LAST: torch.full((128, 128), torch.nan)}),
+            f"model.safetensors: {LAST} holds NaN",
+        ),
         (lambda source: edit_tensors(source, {LAST: torch.full((128, 128), torch.inf)}), "holds infinity"),
         (lambda source: edit_tensors(source, {LAST: torch.ones(128, 64)}), "config.json needs [128, 128]"),
         (with_index(other="model.safetensors"), "the tensor other is missing"),
@@ -383,6 +386,7 @@ def with_index(**changes):
         ),
         (lambda source: (source / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda source: edit_json(source / "config.json", hidden_size="wide"), "cannot build the model"),
+        (lambda source: edit_json(source / "config.json", hidden_act="SILU"), "does not know 'SILU'"),
         (lambda source: edit_json(source / "config.json", num_hidden_layers=10**6), "limit is 10000 layers"),
         (lambda source: edit_json(source / "config.json", num_hidden_layers=9999), "the limit for 21 stored"),
         (

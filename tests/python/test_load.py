@@ -238,6 +238,9 @@ def test_settings_in_a_file_of_their_own(tmp_path, kind, name, settings):
     edit_json(tmp_path / "config.json", quantization_config=None)
     (tmp_path / name).write_text(json.dumps(settings))
     assert torch.equal(logits(nc.load(tmp_path)), before)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ValueError, match=f"{name}: the checkpoint's"):
+        nc.load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -329,8 +332,9 @@ def test_no_code_is_run(tmp_path):
 def test_bad_tensors(tmp_path, changes, message):
     write_packed(tmp_path, "gptq_reordered")
     edit_tensors(tmp_path, changes)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         nc.load(tmp_path)
+    assert str(caught.value).count(str(tmp_path)) == 1
 
 
 @pytest.mark.parametrize(
@@ -350,5 +354,6 @@ def test_bad_tensors(tmp_path, changes, message):
 def test_bad_settings(tmp_path, settings, message):
     write_packed(tmp_path, "gptq")
     edit_json(tmp_path / "config.json", quantization_config=settings)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         nc.load(tmp_path)
+    assert str(caught.value).count(str(tmp_path)) == 1

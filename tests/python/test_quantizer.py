@@ -123,7 +123,7 @@ def test_tensors_at_odd_addresses(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("tensor", "message"),
     [
-        (torch.full((256, 128), torch.nan), f"{UP} holds NaN"),
+        (torch.full((256, 128), torch.nan), f"model.safetensors: {UP} holds NaN"),
         (torch.ones(128, 128), r"shape \[128, 128\] in the checkpoint"),
         (torch.ones(256, 128).to(torch.float8_e4m3fn), "is already quantized"),
     ],

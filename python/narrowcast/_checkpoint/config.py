@@ -53,6 +53,7 @@ class Description:
     def __init__(self, source: Source) -> None:
         self._source, self.path = source, source.folder / "config.json"
         self.json = read_json(self.path)
+        self.settings_path = self.path  # `quantization` may find them elsewhere
 
     def quantization(self) -> dict[str, Any] | None:
         """The settings, wherever the tool that wrote them put them."""
@@ -69,6 +70,7 @@ class Description:
                         return settings
         for name, method in _SETTINGS_FILES.items():
             if (path := self.path.with_name(name)).exists():
+                self.settings_path = path
                 return {"quant_method": method, **read_json(path)}
         self._source.check_not_a_state_dict()
         return None
@@ -128,6 +130,7 @@ class Description:
                 yield
         except Exception as error:  # a bad setting may fail anywhere in a model's constructor
             reason = " ".join(str(error).split())
+            reason = f"it does not know {reason}" if isinstance(error, KeyError) else reason
             given = f" with the given {', '.join(sorted(options))}" if options else ""
             raise ValueError(
                 f"transformers cannot build the model of {self.path}{given}: {reason}"

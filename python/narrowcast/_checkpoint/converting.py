@@ -19,7 +19,7 @@ from narrowcast._checkpoint.destination import drafting
 from narrowcast._checkpoint.hub import find_folder
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import Trimmer
-from narrowcast._checkpoint.source import Source, check_no_nan, owner
+from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner
 from narrowcast._core.checks import PathLike
 from narrowcast._core.layouts import ceil_div
 from narrowcast._core.quantized import Quantized
@@ -104,7 +104,8 @@ class _Converter:
             floats = {key: self._source.tensor(key)}
         else:
             floats = reshaping.run(self._source, self._model) if key == next(iter(reshaping.patterns)) else {}
-        return {name: part for each in floats.items() for name, part in self._encoded(*each).items()}
+        with naming(self._source.stored[key].path):
+            return {name: part for each in floats.items() for name, part in self._encoded(*each).items()}
 
     def _encoded(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
         self.bytes_read += tensor.nbytes
@@ -137,7 +138,8 @@ class _Converter:
             if each not in self._amaxes:
                 maker = self._maker_of.get(each)
                 weight = maker.run(self._source, self._model)[each] if maker else self._source.tensor(each)
-                self._amaxes[each] = finite_amax(each, weight).cpu()
+                with naming(self._source.folder if maker else self._source.stored[each].path):
+                    self._amaxes[each] = finite_amax(each, weight).cpu()
         return torch.stack([self._amaxes[each] for each in fused]).amax(0)
 
     def settings(self) -> dict[str, object]:

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,6 +50,11 @@ class StoredLayer:
 
     def has(self, leaf: str) -> bool:
         return leaf in self._keys
+
+    def place(self) -> Path:
+        """Its file, or the folder if its tensors lie in several."""
+        paths = {self._source.stored[key].path for key in self._keys.values()}
+        return paths.pop() if len(paths) == 1 else self._source.folder
 
     def is_quantized(self) -> bool:
         own = {name.partition(".")[0] for name in self.module.state_dict()}

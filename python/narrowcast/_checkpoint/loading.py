@@ -21,7 +21,7 @@ from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import LayerQuantizer
 from narrowcast._checkpoint.readers import reader_for
 from narrowcast._checkpoint.scaled_activation import ScaledActivation, is_activation
-from narrowcast._checkpoint.source import Source, check_no_nan, owner, read_json
+from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner, read_json
 from narrowcast._core.checks import PathLike, check_float_dtype
 from narrowcast._layers.choice import linear_layers
 from narrowcast._layers.linear import Linear, float_weight
@@ -52,7 +52,8 @@ class _Unread:
 
     def __getitem__(self, index: Any) -> Tensor:
         tensor = self.source.tensor(self.key)
-        check_no_nan(self.key, tensor)
+        with naming(self.source.stored[self.key].path):
+            check_no_nan(self.key, tensor)
         return tensor[index]
 
 
@@ -128,8 +129,10 @@ class StoredQuantizer(LayerQuantizer):
         ]
 
     def make(self, name: str, layer: nn.Module, weight: Tensor, key: str | None) -> Linear:
-        self._stored[name].device = weight.device
-        return self._read(self._stored[name])
+        stored = self._stored[name]
+        stored.device = weight.device
+        with naming(stored.place()):
+            return self._read(stored)
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         # Else the model would run with the random weight that transformers gave it.
@@ -180,7 +183,8 @@ def load(name: PathLike, device: torch.device, dtype: torch.dtype | None, option
         raise ValueError(
             f"{folder} is not quantized; load it with transformers and a NarrowcastConfig, or convert it"
         )
-    reader_for(settings)  # refuses bad settings before the model is built
+    with naming(description.settings_path):
+        reader_for(settings)  # refuses bad settings before the model is built
     kind, config, options = description.model(**options)
     if "generation_config" not in options and (path := folder / "generation_config.json").exists():
         options["generation_config"] = transformers.GenerationConfig.from_dict(read_json(path))

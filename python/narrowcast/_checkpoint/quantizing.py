@@ -1,5 +1,6 @@
 """Quantizes a float checkpoint's layers as `from_pretrained` reads them."""
 
+import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowcast._checkpoint.native import scheme_from_json, scheme_to_json
 from narrowcast._checkpoint.quantizer import LayerQuantizer
-from narrowcast._checkpoint.source import Source
+from narrowcast._checkpoint.source import Source, naming
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, as_scheme
 from narrowcast._functions.quantize import quantize
@@ -106,6 +107,9 @@ class FloatQuantizer(LayerQuantizer):
             weight = self._source.tensor(key)
         weight = aligned(weight.detach())
         weight = weight.mT if is_conv1d(layer) else weight
-        finite_amax(f"{name}.weight", weight)
+        with (
+            naming(self._source.stored[key].path) if key in self._source.stored else contextlib.nullcontext()
+        ):
+            finite_amax(f"{name}.weight", weight)
         config = self.quantization_config
         return Linear(quantize(weight, config.weights), None, config.activations)

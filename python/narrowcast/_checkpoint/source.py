@@ -1,9 +1,10 @@
 """Reads a folder of safetensors files, trusting nothing in it."""
 
+import contextlib
 import json
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -27,6 +28,17 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return value
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file in front of a refusal that does not say where its fault is."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith(f"{path.parent}{os.sep}") or f" {path.parent}" in str(error):
+            raise
+        raise ValueError(f"{path}: {error}") from None
 
 
 def owner(key: str) -> str:
