@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from narrowcast._checkpoint import Conversion, ConvertedLayer, writers
+from narrowcast._checkpoint import Conversion, ConvertedLayer, native, writers
 from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.companions import companions_of
 from narrowcast._checkpoint.config import Description
@@ -19,7 +19,7 @@ from narrowcast._checkpoint.destination import drafting
 from narrowcast._checkpoint.hub import find_folder
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import Trimmer
-from narrowcast._checkpoint.source import Source, check_no_nan, owner
+from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner
 from narrowcast._core.checks import PathLike
 from narrowcast._core.layouts import ceil_div
 from narrowcast._core.quantized import Quantized
@@ -104,7 +104,8 @@ class _Converter:
             floats = {key: self._source.tensor(key)}
         else:
             floats = reshaping.run(self._source, self._model) if key == next(iter(reshaping.patterns)) else {}
-        return {name: part for each in floats.items() for name, part in self._encoded(*each).items()}
+        with naming(self._source.stored[key].path):
+            return {name: part for each in floats.items() for name, part in self._encoded(*each).items()}
 
     def _encoded(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
         self.bytes_read += tensor.nbytes
@@ -125,6 +126,8 @@ class _Converter:
         q, parts = self._writer.encode(tensor, of, self._shared_amax(key) if of.two_level else None)
         after = sum(part.nbytes for part in parts.values())
         self.layers.append(ConvertedLayer(owner(key), (n, k), of, _relative_error(tensor, q), before, after))
+        if transposed:
+            parts.setdefault("weight", native.guard())
         return {f"{owner(key)}.{leaf}": part for leaf, part in parts.items()}
 
     def _shared_amax(self, key: str) -> Tensor:
@@ -135,7 +138,8 @@ class _Converter:
             if each not in self._amaxes:
                 maker = self._maker_of.get(each)
                 weight = maker.run(self._source, self._model)[each] if maker else self._source.tensor(each)
-                self._amaxes[each] = finite_amax(each, weight).cpu()
+                with naming(self._source.folder if maker else self._source.stored[each].path):
+                    self._amaxes[each] = finite_amax(each, weight).cpu()
         return torch.stack([self._amaxes[each] for each in fused]).amax(0)
 
     def settings(self) -> dict[str, object]:

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,6 +51,11 @@ class StoredLayer:
     def has(self, leaf: str) -> bool:
         return leaf in self._keys
 
+    def place(self) -> Path:
+        """Its file, or the folder if its tensors lie in several."""
+        paths = {self._source.stored[key].path for key in self._keys.values()}
+        return paths.pop() if len(paths) == 1 else self._source.folder
+
     def is_quantized(self) -> bool:
         own = {name.partition(".")[0] for name in self.module.state_dict()}
         return bool(self._keys.keys() - {"weight", "bias"} - own - _OPTIONAL)
@@ -89,9 +95,10 @@ class StoredLayer:
             )
         return tensor
 
-    def check_scales(self, leaf: str, scale: Tensor, codes: Tensor) -> None:
-        """Only a weight of zeros has no scale but 0."""
-        if not scale.float().any() and codes.view(torch.uint8).any():
+    def check_scales(self, leaf: str, scale: Tensor, weight: Quantized) -> None:
+        """Only a weight of zeros has no scale but 0. With zero points, its codes are alike but not 0."""
+        codes = weight.data.view(torch.uint8)
+        if not scale.float().any() and (codes != (0 if weight.zero_point is None else codes[:1, :1])).any():
             raise ValueError(
                 f"{self._keys[leaf]} is 0, and the weight's codes are not; the checkpoint is damaged"
             )
@@ -179,9 +186,9 @@ class StoredLayer:
             zero = self.read("input_zero_point", (1,), torch.int8, torch.int32, *FP8_FORMATS, *FLOAT_DTYPES)
             if zero.float().any():
                 raise ValueError(f"{self._keys['input_zero_point']} is not 0, though the scheme is symmetric")
-        if weight.zero_point is None and weight.offset is None:
+        if weight.offset is None:
             scales = [leaf for leaf in ("weight_scale", "weight_scale_inv", "scales") if self.has(leaf)]
-            self.check_scales(scales[0], weight.scale, weight.data)
+            self.check_scales(scales[0], weight.scale, weight)
         if "weight" in self._unread and self._source.stored[self._keys["weight"]].shape == (1,):
             self.discard("weight")  # the guard that `save_pretrained` writes
         if unknown := self._unread - _OPTIONAL:

@@ -14,14 +14,14 @@ from transformers.quantizers import register_quantization_config, register_quant
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowcast._checkpoint import native
-from narrowcast._checkpoint.config import Description
+from narrowcast._checkpoint.config import Description, check_buffers
 from narrowcast._checkpoint.hub import DOWNLOAD_OPTIONS, find_folder
 from narrowcast._checkpoint.layer import StoredLayer
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import LayerQuantizer
 from narrowcast._checkpoint.readers import reader_for
 from narrowcast._checkpoint.scaled_activation import ScaledActivation, is_activation
-from narrowcast._checkpoint.source import Source, check_no_nan, owner, read_json
+from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner, read_json
 from narrowcast._core.checks import PathLike, check_float_dtype
 from narrowcast._layers.choice import linear_layers
 from narrowcast._layers.linear import Linear, float_weight
@@ -52,7 +52,8 @@ class _Unread:
 
     def __getitem__(self, index: Any) -> Tensor:
         tensor = self.source.tensor(self.key)
-        check_no_nan(self.key, tensor)
+        with naming(self.source.stored[self.key].path):
+            check_no_nan(self.key, tensor)
         return tensor[index]
 
 
@@ -77,10 +78,17 @@ class StoredQuantizer(LayerQuantizer):
         config = self.quantization_config
         job = config.job or _Job(Source(Path(files[0]).parent, [Path(file) for file in files]))
         job.building.close()
+        check_buffers(model, job.source.folder)
         self._read = reader_for(config.settings)
         self._placement = placement = Placement(model, job.source, job.key_mapping)
         stored = {name: StoredLayer(placement, name, dtype) for name in linear_layers(model)}
         self._stored = stored = {name: layer for name, layer in stored.items() if layer.is_quantized()}
+        if not stored:
+            warnings.warn(
+                f"config.json says that the model is quantized, but no layer in {min(job.source.shards)} is; "
+                "that file may be left from an earlier save",
+                stacklevel=1,
+            )
         weights = {f"{name}.weight" for name in stored}
         ties = model.all_tied_weights_keys
         for target in [target for target, source in ties.items() if {target, source} & weights]:
@@ -121,8 +129,10 @@ class StoredQuantizer(LayerQuantizer):
         ]
 
     def make(self, name: str, layer: nn.Module, weight: Tensor, key: str | None) -> Linear:
-        self._stored[name].device = weight.device
-        return self._read(self._stored[name])
+        stored = self._stored[name]
+        stored.device = weight.device
+        with naming(stored.place()):
+            return self._read(stored)
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         # Else the model would run with the random weight that transformers gave it.
@@ -159,6 +169,7 @@ def load(name: PathLike, device: torch.device, dtype: torch.dtype | None, option
     for key in ("config", "quantization_config", "state_dict"):
         if key in options:
             raise TypeError(f"load takes no {key}, since it reads that from the checkpoint")
+    given = set(options)
     if options.get("device_map") is None:
         options["device_map"] = {"": device}
     elif device.type != "cpu":
@@ -172,14 +183,15 @@ def load(name: PathLike, device: torch.device, dtype: torch.dtype | None, option
         raise ValueError(
             f"{folder} is not quantized; load it with transformers and a NarrowcastConfig, or convert it"
         )
-    reader_for(settings)  # refuses bad settings before the model is built
+    with naming(description.settings_path):
+        reader_for(settings)  # refuses bad settings before the model is built
     kind, config, options = description.model(**options)
     if "generation_config" not in options and (path := folder / "generation_config.json").exists():
         options["generation_config"] = transformers.GenerationConfig.from_dict(read_json(path))
 
     job = _Job(source, options.get("key_mapping"))
     with job.building:
-        job.building.enter_context(description.building())
+        job.building.enter_context(description.building(given - finding.keys()))
         result = kind.from_pretrained(
             None,
             config=config,
