@@ -8,7 +8,7 @@ import torch
 import narrowcast as nc
 from helpers import randn
 from narrowcast._cli import main
-from narrowcast._functions import linear
+from narrowcast._functions import grouped, linear
 from narrowcast._tools import tune
 from narrowcast._tools.bench import product_peers, products, quantizer_peers, quantizers
 from narrowcast._tools.product_reference import ProductReference
@@ -107,6 +107,25 @@ def test_the_tuner_refuses_a_lost_step_of_k(monkeypatch, out_dtype, gated, fast_
     for name in ("linear", "gated_linear"):
         monkeypatch.setattr(linear, name, losing_a_step(getattr(linear, name)))
     assert not trial.is_right(trial.plans[0])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("a", "w"), [("fp8_group128", "fp8_block128"), ("fp8_tensor",) * 2, (None, "nvfp4")])
+def test_the_tuner_refuses_a_wrong_grouped_product(device, monkeypatch, a, w, gated):
+    a = torch.bfloat16 if a is None else nc.scheme(a)
+    trial = tune._Trial(tune._Layer(32, 1024, a, nc.scheme(w), gated, torch.bfloat16, False, 6, device), 9)
+    plans = trial.plans or [""]  # the CPU has none
+    assert all(map(trial.is_right, plans))
+    name = "grouped_gated_linear" if gated else "grouped_linear"
+    right = getattr(grouped, name)
+
+    def with_the_next_expert(*arguments, **keywords):
+        *operands, (starts, counts, sources, *_) = arguments
+        return right(*operands, nc.Segments(starts.roll(1), counts.roll(1), sources), **keywords)
+
+    for wrong in (losing_a_step(right), with_the_next_expert):
+        monkeypatch.setattr(grouped, name, wrong)
+        assert not trial.is_right(plans[0])
 
 
 def one_code_off(codes, scales):

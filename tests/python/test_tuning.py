@@ -158,7 +158,12 @@ def test_a_plan_must_be_right_and_win_over_its_whole_range():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["4096"], "NxK"), (["0x128"], "from 1"), (["64x64", "--m-min=9", "--m-max=3"], "m_min")],
+    [
+        (["4096"], "NxK"),
+        (["0x128"], "from 1"),
+        (["64x64", "--m-min=9", "--m-max=3"], "m_min"),
+        (["64x64", "--experts=0"], "experts is 0"),
+    ],
 )
 def test_the_command_refuses_bad_arguments(table, arguments, message, capsys):
     with pytest.raises(SystemExit, match=r"[12]"):
@@ -185,6 +190,8 @@ def test_the_command_says_that_it_needs_a_gpu():
         ["--gated", "--out-dtype=e4m3"],
         ["--activations=fp8_group128", "--weights=fp8_block128"],
         ["--activations=fp16", "--weights=nvfp4"],
+        ["--experts=8", "--gated", "--activations=fp8_group128", "--weights=fp8_block128"],
+        ["--experts=8", "--activations=bf16", "--weights=nvfp4"],
     ],
 )
 def test_the_command_checks_and_times_every_plan(table, options, capsys):
@@ -213,3 +220,21 @@ def test_products_follow_the_table_and_never_write_it(table):
     nc.load_tuning(table)
     with pytest.warns(nc.TuningWarning, match="tuning.json is for Card"):
         assert torch.equal(nc.linear(a, w, out=out), untuned)
+
+
+@pytest.mark.gpu
+def test_a_layer_of_experts_follows_the_tuners_key(table):
+    of = nc.scheme("fp8_token")
+    trial = tune._Trial(tune._Layer(256, 4096, of, of, True, torch.bfloat16, False, experts=4), 32)
+    shapes = (256, 4096), (256, 4096), (4096, 256)
+    layer = nc.Experts(
+        *(nc.quantize(torch.randn(4, *each, device="cuda"), of) for each in shapes), activations=of
+    )
+    call = randn(16, 4096, device="cuda"), *nc.route(randn(16, 4, device="cuda"), 2)
+    results = []
+    for plan in trial.plans:
+        table.write_text(text_of(entry(32, 32, plan, device=trial.device, types=trial.types, n=256, k=4096)))
+        nc.load_tuning(table)
+        results.append(layer(*call))
+    # Plans add in different orders.
+    assert not all(torch.equal(each, results[0]) for each in results)

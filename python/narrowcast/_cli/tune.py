@@ -45,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--m-min", type=int, default=1, metavar="M", help="the fewest tokens (default: 1)")
     add("--m-max", type=int, default=8192, metavar="M", help="the most tokens (default: 8192)")
     add("--gated", action="store_true", help="tune gated_linear")
+    add(
+        "--experts",
+        type=int,
+        metavar="E",
+        help="tune the grouped products of E experts; M counts sorted rows",
+    )
     add("--out-dtype", choices=_OUT_DTYPES, help="(default: that of 16-bit activations, or else bf16)")
     add("--fast-accum", action="store_true", help="tune products that pass fast_accum=True")
     add("--device", default="cuda", help="as in cuda:1")
@@ -69,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         fast_accum=arguments.fast_accum,
         device=arguments.device,
         table=arguments.table,
+        experts=arguments.experts,
     )
     print(f"{'layer':14}{'M':14}{'plan':20}{'us':>10}{'untuned':>10}")
     for one in results:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from narrowcast._core.activation import FORMULAS
 from narrowcast._core.layouts import FLOAT_DTYPES
+from narrowcast._core.prepack import Prepacked
 from narrowcast._functions.linear import values_of
 from narrowcast._functions.operands import Factor, Weight
+from narrowcast._functions.routing import Segments
 from narrowcast._tools.verify.check import last_place
 
 _STEEPEST_ACTIVATION = 1.13  # but for relu2
@@ -33,6 +35,7 @@ class ProductReference:
     Args:
         weights: one, or the gate's and the up projection's.
         rounded_to: a float type that weights or sums pass through. By default, that of 16-bit activations.
+        segments: for a grouped product. They must lie in order, and cover every row.
     """
 
     def __init__(
@@ -45,19 +48,32 @@ class ProductReference:
         out_scale: float = 1.0,
         fast_accum: bool = False,
         rounded_to: torch.dtype | None = None,
+        segments: Segments | None = None,
     ) -> None:
         if isinstance(a, Tensor) and a.dtype in FLOAT_DTYPES:
             rounded_to = rounded_to or a.dtype
         epsilon = 1e-3 if rounded_to is None else torch.finfo(rounded_to).eps
-        self._rows, self._columns = sample(a.shape[0], a.device), sample(weights[0].shape[0], a.device)
-        x = values_of(a)[self._rows].double()
+        sources = None if segments is None else segments.sources
+        self._rows = sample(a.shape[0] if sources is None else len(sources), a.device)
+        self._columns = sample(weights[0].shape[-2], a.device)
+        inputs = values_of(a)[self._rows if sources is None else sources[self._rows]].double()
 
-        def sums_and_error(weight: Weight) -> tuple[Tensor, Tensor]:
-            w = values_of(weight)[self._columns].double().T
+        def by_one_matrix(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
+            w = values_of(weight).flatten(0, -2)[self._columns].double().T
             sums, random_error = x @ w, _RANDOM_ERROR * (x.square() @ w.square()).sqrt()
             if fast_accum:
                 return sums, random_error + _FAST_ACCUM_ERROR * sums.abs()
             return sums, torch.minimum(random_error, epsilon * (x.abs() @ w.abs()))
+
+        def sums_and_error(weight: Weight) -> tuple[Tensor, Tensor]:
+            if segments is None:
+                return by_one_matrix(inputs, weight)
+            # The values of all the experts at once might not fit in memory.
+            plain = weight.unpack() if isinstance(weight, Prepacked) else weight
+            matrices = plain.chunk(len(segments.counts))
+            owners = torch.repeat_interleave(segments.counts)[self._rows]
+            parts = [by_one_matrix(inputs[owners == e], matrices[e]) for e in owners.unique().tolist()]
+            return torch.cat([sums for sums, _ in parts]), torch.cat([error for _, error in parts])
 
         sums, error = sums_and_error(weights[0])
         sums = sums if bias is None else sums + bias[self._columns]

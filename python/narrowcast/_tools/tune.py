@@ -15,14 +15,17 @@ from narrowcast._core.checks import PathLike
 from narrowcast._core.layouts import FLOAT_DTYPES
 from narrowcast._core.library import native
 from narrowcast._core.prepack import prepack
+from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, as_scheme
-from narrowcast._functions import linear
+from narrowcast._functions import grouped, linear
 from narrowcast._functions.quantize import quantize
+from narrowcast._functions.routing import Segments, sort_by_expert
 from narrowcast._tools import timing
 from narrowcast._tools.product_reference import ProductReference
 
 _NOISE = 0.02
 _FINALISTS = 3
+_ROUTINGS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,16 +93,37 @@ class _Layer:
     """Random weights, and all else that does not change with M."""
 
     def __init__(
-        self, n: int, k: int, a: Scheme | torch.dtype, w: Scheme, gated: bool, out: torch.dtype, fast: bool
+        self,
+        n: int,
+        k: int,
+        a: Scheme | torch.dtype,
+        w: Scheme,
+        gated: bool,
+        out: torch.dtype,
+        fast: bool,
+        experts: int | None = None,
+        device: torch.device | str = "cuda",
     ) -> None:
         self.n, self.k, self.activations, self.out_dtype, self.fast_accum = n, k, a, out, fast
-        self._generator = torch.Generator("cuda").manual_seed(0)
-        plain = [quantize(self.normal(n) * k**-0.5, w) for _ in range(2 if gated else 1)]
+        self.experts, self.gated, self._device = experts, gated, device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+        def weight() -> Quantized:
+            matrices = [quantize(self.normal(n) * k**-0.5, w) for _ in range(experts or 1)]
+            return matrices[0] if experts is None else grouped.stack(matrices)
+
+        plain = [weight() for _ in range(2 if gated else 1)]
         weights: list[Any] = plain if isinstance(a, Scheme) else [prepack(weight) for weight in plain]
         self.weights = timing.Rotation(weights)
 
     def normal(self, rows: int) -> Tensor:
-        return torch.randn(rows, self.k, dtype=torch.bfloat16, device="cuda", generator=self._generator)
+        return torch.randn(rows, self.k, dtype=torch.bfloat16, device=self._device, generator=self._generator)
+
+    def segments(self, rows: int, experts: int) -> Segments:
+        """Each row takes an expert at random. As in a layer, only the gated product gathers its rows."""
+        ids = torch.randint(experts, (rows, 1), device=self._device, generator=self._generator)
+        segments = sort_by_expert(ids, experts)
+        return segments if self.gated else segments.without_sources()
 
 
 class _Trial:
@@ -113,7 +137,13 @@ class _Trial:
         out = x.new_empty((m, layer.n), dtype=layer.out_dtype)
         self._outputs = timing.Rotation(out)
         self._out_scale = None if layer.out_dtype in FLOAT_DTYPES else 1 / 8
-        self.device, self.types, self.plans = linear.survey(a, layer.weights[0], out, layer.fast_accum)
+        self._routings: list[Segments] = []
+        if layer.experts is None:
+            survey = linear.survey(a, layer.weights[0], out, layer.fast_accum)
+        else:
+            self._routings = [layer.segments(m, layer.experts) for _ in range(_ROUTINGS)]
+            survey = grouped.survey(a, layer.weights[0], self._routings[0], out, layer.fast_accum)
+        self.device, self.types, self.plans = survey
 
         self._reference = ProductReference(
             a,
@@ -121,12 +151,16 @@ class _Trial:
             activation="identity" if len(layer.weights[0]) == 1 else "silu",
             out_scale=self._out_scale or 1,
             fast_accum=layer.fast_accum,
+            segments=self._routings[0] if self._routings else None,
         )
 
     def _run(self, call: int) -> Tensor:
         layer = self._layer
         a, weights, out = self._inputs[call], layer.weights[call], self._outputs[call]
         product: Any = linear.linear if len(weights) == 1 else linear.gated_linear
+        if self._routings:
+            product = grouped.grouped_gated_linear if layer.gated else grouped.grouped_linear
+            weights = [*weights, self._routings[call % _ROUTINGS]]
         result: Tensor = product(a, *weights, out=out, fast_accum=layer.fast_accum, out_scale=self._out_scale)
         return result
 
@@ -136,7 +170,9 @@ class _Trial:
 
     def times(self, plans: list[str], *, briefly: bool = False) -> list[float]:
         layer = self._layer
-        calls = timing.calls_for(2 * self._m * layer.n * layer.k * len(layer.weights[0]))
+        # Reading an expert's weight takes about as long as multiplying it by 256 rows.
+        rows = max(self._m, 256 * min(self._m, layer.experts or 0))
+        calls = timing.calls_for(2 * rows * layer.n * layer.k * len(layer.weights[0]))
         chains = []
         for plan in plans:
             with forced(plan):
@@ -167,6 +203,7 @@ def tune(
     device: torch.device | str | int = "cuda",
     table: PathLike | None = None,
     progress: bool = True,
+    experts: int | None = None,
 ) -> list[Tuned]:
     """Times every legal plan for each layer (N, K), merges the winners into the table, and loads it.
 
@@ -175,6 +212,7 @@ def tune(
         gated: tunes gated_linear in place of linear.
         out_dtype: by default that of 16-bit activations, or else bfloat16. Entries serve that type alone.
         table: the file; by default, the one that importing narrowcast loads.
+        experts: tunes the grouped products of this many experts. M then counts their sorted rows.
     """
     from tqdm import tqdm  # not at the top, where it would slow every import
 
@@ -184,6 +222,8 @@ def tune(
     out_dtype = out_dtype or (a if isinstance(a, torch.dtype) else torch.bfloat16)
     if type(m_min) is not int or type(m_max) is not int or not 1 <= m_min <= m_max < 2**31:
         raise ValueError(f"m_min and m_max are {m_min!r} and {m_max!r}; they need 1 <= m_min <= m_max < 2^31")
+    if experts is not None and (type(experts) is not int or not 0 < experts < 2**31):
+        raise ValueError(f"experts is {experts!r}; it must be an integer from 1 to 2^31 - 1, or None")
     path = tuning_table.default_path() if table is None else Path(table)
     try:
         tuning_table.read(path)
@@ -198,7 +238,7 @@ def tune(
     bar = tqdm(total=len(sizes) * len(ranges), unit="range", disable=not progress)
     with torch.cuda.device(device), bar:
         for n, k in sizes:
-            layer = _Layer(n, k, a, w, gated, out_dtype, fast_accum)
+            layer = _Layer(n, k, a, w, gated, out_dtype, fast_accum, experts)
             for first_m, last_m in ranges:
                 bar.set_description(f"N={n} K={k} M<={last_m}")
                 top = _Trial(layer, last_m)
