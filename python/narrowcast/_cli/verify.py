@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from narrowcast._cli.options import default_device, device
 from narrowcast._core.library import native
-from narrowcast._tools.verify import products, quantizers
+from narrowcast._tools.verify import experts, grouped, products, quantizers, routing
 from narrowcast._tools.verify.check import Check, Outcome
 
 
@@ -21,14 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _row(check: Check, outcome: Outcome) -> str:
     verdict = f"FAILED {len(outcome.failures)}, first at {outcome.failures[0]}" if outcome.failures else "ok"
     skipped = f"; {outcome.skipped} more did not fit in memory" if outcome.skipped else ""
-    return f"{check.operation:19}{check.scheme:43}{check.held_to:7}{outcome.ran:6}  {verdict}{skipped}"
+    return f"{check.operation:22}{check.scheme:43}{check.held_to:7}{outcome.ran:6}  {verdict}{skipped}"
 
 
 def run(arguments: argparse.Namespace) -> int:
     where = arguments.device or torch.device(default_device())
     on_gpu = where.type == "cuda"
     standard = on_gpu and not arguments.quick
-    checks = [*quantizers.checks(where, standard), *products.checks(where, standard)]
+    parts = quantizers, products, routing, grouped, experts
+    checks = [check for part in parts for check in part.checks(where, standard)]
     checks = [check for check in checks if arguments.only in f"{check.operation} {check.scheme}"]
     if not checks:
         raise ValueError(f"no operation or scheme holds {arguments.only!r}")
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"narrowcast {native.version} on the CPU, which runs the reference itself. No GPU is checked.\n"
         )
 
-    print(f"{'operation':19}{'scheme':43}{'to':7}{'cases':>6}  result")
+    print(f"{'operation':22}{'scheme':43}{'to':7}{'cases':>6}  result")
     outcomes = []
     for check in tqdm(checks, leave=False, disable=None):
         outcomes.append(check.run())
