@@ -1,5 +1,6 @@
 """narrowcast info, verify and bench."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -65,7 +66,7 @@ def test_verify_passes(device, capsys):
     assert main(["verify", "--quick", f"--device={device}"]) == 0
     out = capsys.readouterr().out
     names = "quantize dequantize rms_norm_quantize gated_quantize amax cast with_layout to_fnuz"
-    names += " linear gated_linear"
+    names += " linear gated_linear route sort_by_expert combine grouped_linear grouped_gated_linear Experts"
     assert {line.split()[0] for line in out.splitlines() if line.endswith("  ok")} == set(names.split())
     assert ("No GPU is checked" in out) == (device.type == "cpu")
 
@@ -85,6 +86,66 @@ def test_verify_finds_one_wrong_bit(device, monkeypatch, capsys, function, only)
     monkeypatch.setattr(nc, function, wrong)
     assert main(["verify", "--quick", f"--device={device}", f"--only={only}"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+def swapping_two_ids(right, *arguments, **keywords):
+    ids, weights = right(*arguments, **keywords)
+    ids[-1:] = ids[-1:].roll(1, 1)
+    return ids, weights
+
+
+def reversing_the_sources(right, *arguments, **keywords):
+    segments = right(*arguments, **keywords)
+    return segments._replace(sources=segments.sources.flip(0))
+
+
+def reading_skipped_slots(right, rows, segments, weights):
+    return right(rows, segments._replace(slot_rows=segments.slot_rows.clamp(min=0)), weights)
+
+
+def writing_past_a_count(right, a, w, segments, *biases, **keywords):
+    return right(a, w, segments._replace(counts=segments.counts.clamp(min=1)), *biases, **keywords)
+
+
+def with_one_experts_scale(right, a, w_gate, w_up, *arguments, **keywords):
+    w_up = nc.Quantized(w_up.data, w_up.scale[:1], w_up.scheme)
+    return right(a, w_gate, w_up, *arguments, **keywords)
+
+
+def without_the_clamp(right, *weights, nonlinearity, **keywords):
+    if isinstance(nonlinearity, nc.SwiGLU):
+        nonlinearity = nc.SwiGLU(nonlinearity.alpha, None, nonlinearity.up_offset)
+    return right(*weights, nonlinearity=nonlinearity, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("only", "wrong", "message"),
+    [
+        ("route sigmoid", swapping_two_ids, "ids differ"),
+        ("sort_by_expert int64", reversing_the_sources, "sources differ"),
+        ("combine int32", reading_skipped_slots, "out of bounds"),
+        ("grouped_linear int8_group128", writing_past_a_count, "outside the segments"),
+        ("grouped_gated_linear fp8_tensor", with_one_experts_scale, "out of bounds"),
+        ("Experts fp8_group128 by", without_the_clamp, "tokens are out of bounds"),
+    ],
+)
+def test_verify_finds_faults_in_experts(device, monkeypatch, capsys, only, wrong, message):
+    function = only.split()[0]
+    monkeypatch.setattr(nc, function, functools.partial(wrong, getattr(nc, function)))
+    assert main(["verify", "--quick", f"--device={device}", f"--only={only}"]) == 1
+    assert message in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_verify_reaches_every_grouped_tile(monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm90 has tuned tiles")
+    plans, force = set(), library.native.force_plan
+    monkeypatch.setattr(library.native, "force_plan", lambda plan: (plans.add(plan), force(plan)))
+    for scheme in ("fp8_group128 by fp8_block128", "16 bits by prepacked mxfp4"):
+        plans.clear()
+        assert main(["verify", "--quick", f"--only=grouped_gated_linear {scheme}"]) == 0
+        assert {"narrow:32x128:1", "narrow:32x128:2", "wide:128x256:1"} <= plans
 
 
 def test_verify_does_not_pass_what_it_could_not_run(monkeypatch, capsys):
@@ -121,3 +182,23 @@ def test_bench_times_the_matmuls(capsys):
         == 0
     )
     assert "3x256x512: _scaled_mm" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_bench_times_the_experts(tmp_path):
+    options = ["--layers=16x2x512x256", "--peers=torch", f"--json={tmp_path / 'out.json'}"]
+    assert main(["bench", "experts", *options, "--tokens", "1", "300"]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert len(report["results"]) == 6 * 3
+    assert all(each["us"]["narrowcast"] > each["floor_us"] for each in report["results"])
+    assert report["failures"] == [] or torch.cuda.get_device_capability() != (9, 0)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--layers=4x8x64x64", "K at most E"), ("--layers=llama", "mixtral"), ("--tokens=0", "positive")],
+)
+def test_bench_experts_refuses_bad_arguments(option, message, capsys):
+    with pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(main(["bench", "experts", option]))
+    assert message in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Time the quantizers and the matmuls beside torch and any installed peer."""
+"""Time the quantizers, the matmuls and layers of experts beside torch and any installed peer."""
 
 import argparse
 import json
@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from narrowcast._cli.options import default_device, device, two_sizes
-from narrowcast._tools.bench import products, quantizers
-from narrowcast._tools.shapes import DECODE, LAYERS, PREFILL
+from narrowcast._tools import routings
+from narrowcast._tools.bench import expert_weights, experts, products, quantizers
+from narrowcast._tools.bench.expert_peers import PEERS
+from narrowcast._tools.shapes import DECODE, EXPERTS, LAYERS, PREFILL, TOKENS
 
 _shape = two_sizes(
     "a shape such as 16x4096, with K a multiple of 128", lambda m, k: m * k > 0 and k % 128 == 0
@@ -19,8 +21,17 @@ _layer = two_sizes(
 )
 
 
+def _mixture(text: str) -> tuple[int, ...]:
+    sizes = EXPERTS.get(text) or tuple(int(size) if size.isdecimal() else 0 for size in text.split("x"))
+    if len(sizes) != 4 or min(sizes) < 1 or sizes[1] > sizes[0]:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not ExKxHxI with K at most E, as in 128x8x2048x768, or one of {', '.join(EXPERTS)}"
+        )
+    return sizes
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parts = parser.add_subparsers(metavar="PART", help="without one, a short run of both")
+    parts = parser.add_subparsers(metavar="PART", help="without one, a short run of the first two")
     quantize = parts.add_parser("quantize", help="the quantizers")
     quantize.set_defaults(run=_run_quantizers)
     add = quantize.add_argument
@@ -36,7 +47,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", nargs="+", type=_layer, default=LAYERS, metavar="NxK")
     add("--rows", nargs="+", type=int, default=DECODE + PREFILL, metavar="M")
     add("--no-peers", action="store_true", help="time the yardsticks and nothing else beside us")
-    for part in (quantize, linear):
+
+    layer = parts.add_parser("experts", help="a whole layer of experts, on a GPU")
+    layer.set_defaults(run=_run_experts)
+    add = layer.add_argument
+    add("--ops", nargs="+", choices=expert_weights.OPERATIONS, default=list(expert_weights.OPERATIONS))
+    add(
+        "--layers",
+        nargs="+",
+        type=_mixture,
+        default=list(EXPERTS.values()),
+        metavar="ExKxHxI",
+        help=f"experts, top k, hidden and intermediate sizes, or a name (default: {' '.join(EXPERTS)})",
+    )
+    add("--tokens", nargs="+", type=int, default=TOKENS, metavar="T")
+    add("--routings", nargs="+", choices=routings.KINDS, default=list(routings.KINDS))
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add(
+        "--check-only",
+        action="store_true",
+        help="time nothing; the peers still compile and cache their kernels",
+    )
+    for part in (quantize, linear, layer):
         part.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
 
 
@@ -57,6 +89,27 @@ def _run_products(arguments: argparse.Namespace) -> None:
     if not torch.cuda.is_available():
         raise RuntimeError("timing the matmuls needs a GPU, and torch finds none")
     results = products.run(arguments.ops, arguments.layers, arguments.rows, not arguments.no_peers)
+    _write(results, arguments.json)
+
+
+def _run_experts(arguments: argparse.Namespace) -> None:
+    if min(arguments.tokens) < 1:
+        raise ValueError("--tokens must be positive")
+    if torch.cuda.is_available():
+        where = torch.device("cuda", torch.cuda.current_device())
+    elif arguments.check_only:
+        where = torch.device("cpu")
+    else:
+        raise RuntimeError("timing the experts needs a GPU, and torch finds none")
+    # They are made one at a time, since each holds its matrices.
+    layers = (
+        expert_weights.Weights(operation, count, k, hidden, intermediate, where)
+        for operation in arguments.ops
+        for count, k, hidden, intermediate in arguments.layers
+    )
+    results = experts.run(
+        layers, arguments.tokens, arguments.routings, arguments.peers, not arguments.check_only
+    )
     _write(results, arguments.json)
 
 
