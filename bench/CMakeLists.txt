@@ -3,7 +3,8 @@ find_package(benchmark REQUIRED)
 add_library(narrowcast_bench_options OBJECT command_line.cpp)
 narrowcast_configure(narrowcast_bench_options)
 
-add_executable(narrowcast-bench floor.cpp main.cpp product_workload.cpp report.cpp timing.cpp workload.cpp)
+add_executable(narrowcast-bench
+  expert_workload.cpp floor.cpp main.cpp operand.cpp product_workload.cpp report.cpp timing.cpp workload.cpp)
 narrowcast_configure(narrowcast-bench)
 target_link_libraries(narrowcast-bench PRIVATE narrowcast_bench_options narrowcast_platform benchmark::benchmark)
 if(NOT NC_BACKEND STREQUAL "none")
@@ -19,4 +20,5 @@ target_link_libraries(narrowcast-fit-sm90 PRIVATE narrowcast_bench_options narro
 if(NARROWCAST_TESTS)
   add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x1000)
   add_test(NAME bench-products COMMAND narrowcast-bench --ops=products --shapes=20x144x384 --plans=all)
+  add_test(NAME bench-experts COMMAND narrowcast-bench --ops=experts --shapes=1x5x2x144x160,7x5x2x144x160 --plans=all)
 endif()

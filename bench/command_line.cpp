@@ -32,6 +32,13 @@ Matrix products are checked too, and timed on their own:
   --activation=NAME  adds a bias, and identity, relu, relu2, gelu, gelu_tanh or silu; or swiglu for a gate
   --accum=MODE       accurate (default) or fast
   --plans=A,B,...    names, as in narrow:32x64:2; a count of the cost model's best; or all
+
+So are whole layers of experts, with uniform routing and a SiLU gate:
+
+  --ops=A,B,...      experts_ and fp8_block128, fp8_token, int8_token, int4_group128, mxfp4 or nvfp4; experts
+  --shapes=TxExKxHxI,...  tokens, experts, top k, hidden and intermediate sizes
+                     (default: four layers at five sizes of T; on the CPU, one small shape)
+  --plans=A,B,...    also times each of the two grouped products by these plans
 )";
 
 namespace {
@@ -89,9 +96,22 @@ std::vector<Operation> all_operations() {
   return all;
 }
 
+std::vector<Product> all_expert_layers() {
+  using namespace presets;
+  Scheme int4 = int4_group128;
+  int4.scale_format = ScaleFormat::bf16;
+  return {{"experts_fp8_block128", fp8_group128, fp8_block128},
+          {"experts_fp8_token", fp8_token, fp8_token},
+          {"experts_int8_token", int8_token, int8_token},
+          {"experts_int4_group128", {}, int4},
+          {"experts_mxfp4", {}, mxfp4},
+          {"experts_nvfp4", {}, nvfp4}};
+}
+
 void parse_operations(const std::string& text, Options& options) {
   options.operations.clear();
   options.products.clear();
+  options.expert_layers.clear();
   const auto add = [](const auto& all, const std::string& part, const char* group, auto& chosen) {
     const size_t before = chosen.size();
     std::ranges::copy_if(all, std::back_inserter(chosen),
@@ -100,7 +120,8 @@ void parse_operations(const std::string& text, Options& options) {
   };
   for (const std::string& part : split(text, ',')) {
     if (!add(all_operations(), part, "all", options.operations) &&
-        !add(all_products(), part, "products", options.products)) {
+        !add(all_products(), part, "products", options.products) &&
+        !add(all_expert_layers(), part, "experts", options.expert_layers)) {
       refuse(part, "an operation");
     }
   }
@@ -110,14 +131,19 @@ void parse_shapes(const std::string& text, Options& options) {
   for (const std::string& part : split(text, ',')) {
     std::vector<int> sizes;
     std::ranges::transform(split(part, 'x'), std::back_inserter(sizes), number);
-    if (sizes.size() < 2 || sizes.size() > 3 || std::ranges::min(sizes) == 0)
-      refuse(part, "a shape such as 128x4096, or 128x4096x7168 for a product");
+    if ((sizes.size() != 2 && sizes.size() != 3 && sizes.size() != 5) || std::ranges::min(sizes) == 0)
+      refuse(part, "a shape such as 128x4096, 128x4096x7168 for a product, or 16x128x8x2048x768 for experts");
+    if (sizes.size() == 5) {
+      if (sizes[2] > sizes[1]) refuse(part, "TxExKxHxI with K at most E");
+      options.expert_shapes.push_back({sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]});
+    }
     if (sizes.size() == 2) options.shapes.push_back({sizes[0], sizes[1]});
     if (sizes.size() == 3) options.product_shapes.push_back({sizes[0], sizes[1], sizes[2]});
   }
 }
 
 void parse_plans(const std::string& text, Options& options) {
+  options.plans_given = true;
   if (text.find(':') == std::string::npos) {
     options.best_plans = text == "all" ? SIZE_MAX : std::max(number(text), 1);
     return;
@@ -132,9 +158,12 @@ void parse_plans(const std::string& text, Options& options) {
 // Else a shape of the wrong kind would be dropped for the standard ones.
 void check_shapes(const Options& options) {
   if (options.operations.empty() && !options.shapes.empty())
-    throw std::invalid_argument("a product's shape has three sizes, as in 128x4096x7168");
+    throw std::invalid_argument(
+        "a product's shape has three sizes, as in 128x4096x7168, and that of experts five");
   if (options.products.empty() && !options.product_shapes.empty())
     throw std::invalid_argument("only a product's shape has three sizes; choose one with --ops");
+  if (options.expert_layers.empty() && !options.expert_shapes.empty())
+    throw std::invalid_argument("only the shape of experts has five sizes; choose them with --ops");
 }
 
 Variant parse_variant(const std::string& text) {
@@ -206,6 +235,9 @@ Options parse(std::span<char*> arguments) {
     product.activation = activation;
     product.fast_accum = fast_accum;
   }
+  for (Product& layer : options.expert_layers) layer.dtype = options.dtype;
+  if (!options.expert_layers.empty() && (activation || fast_accum || layout != ScaleLayout::row_major))
+    throw std::invalid_argument("experts take no --activation, --accum or --layout");
   check_shapes(options);
   return options;
 }
@@ -214,6 +246,15 @@ std::vector<ProductShape> standard_product_shapes() {
   std::vector<ProductShape> shapes;
   for (const int m : {1, 32, 128, 1024, 4096, 32768})
     shapes.insert(shapes.end(), {{m, 4096, 4096}, {m, 7168, 2048}, {m, 4096, 7168}, {m, 14336, 4096}});
+  return shapes;
+}
+
+std::vector<ExpertShape> standard_expert_shapes() {
+  std::vector<ExpertShape> shapes;
+  for (const int t : {1, 16, 128, 1024, 8192})
+    shapes.insert(
+        shapes.end(),
+        {{t, 128, 8, 2048, 768}, {t, 8, 2, 4096, 14336}, {t, 256, 8, 7168, 256}, {t, 32, 4, 2880, 2880}});
   return shapes;
 }
 

@@ -33,6 +33,16 @@ struct ProductShape {
   int64_t k = 0;
 };
 
+struct ExpertShape {
+  int64_t tokens = 0;
+  int64_t experts = 0;
+  int64_t k = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+
+  int64_t slots() const { return tokens * k; }
+};
+
 struct Product {
   std::string name;
   std::optional<Scheme> a;  // none for weight-only
@@ -71,6 +81,9 @@ struct Options {
   std::vector<ProductShape> product_shapes{};  // empty for the standard ones
   std::vector<LinearPlan> plans{};             // empty for the cost model's choice
   size_t best_plans = 1;                       // if so, how many of its best
+  bool plans_given = false;
+  std::vector<Product> expert_layers{};
+  std::vector<ExpertShape> expert_shapes{};  // empty for the standard ones
   DType dtype = DType::bf16;
   std::optional<Device> device{};
   bool plain_launch = false;
@@ -84,5 +97,6 @@ Options parse(std::span<char*> arguments);
 std::vector<Product> all_products();
 std::vector<Shape> standard_shapes();
 std::vector<ProductShape> standard_product_shapes();
+std::vector<ExpertShape> standard_expert_shapes();
 
 }  // namespace narrowcast::bench

@@ -9,6 +9,7 @@
 
 #include "api/message.hpp"
 #include "bench/command_line.hpp"
+#include "bench/expert_workload.hpp"
 #include "bench/product_workload.hpp"
 #include "bench/report.hpp"
 #include "bench/workload.hpp"
@@ -36,6 +37,9 @@ class Runner {
     if (options_.product_shapes.empty())
       options_.product_shapes =
           device_.is_gpu() ? standard_product_shapes() : std::vector{ProductShape{16, 256, 1024}};
+    if (options_.expert_shapes.empty())
+      options_.expert_shapes =
+          device_.is_gpu() ? standard_expert_shapes() : std::vector{ExpertShape{16, 8, 2, 256, 128}};
     if (!options_.shapes.empty()) return;
     options_.shapes = standard_shapes();
     if (!device_.is_gpu()) std::erase_if(options_.shapes, [](Shape shape) { return shape.rows > 1024; });
@@ -49,6 +53,9 @@ class Runner {
     }
     for (const Product& product : options_.products) {
       for (const ProductShape shape : options_.product_shapes) add(product, shape);
+    }
+    for (const Product& layer : options_.expert_layers) {
+      for (const ExpertShape shape : options_.expert_shapes) add(layer, shape);
     }
     TableReporter reporter;
     benchmark::RunSpecifiedBenchmarks(&reporter);
@@ -68,19 +75,44 @@ class Runner {
 
   void add(const Product& product, ProductShape shape) {
     const std::string key = api::text(product.name, "/", shape.m, "x", shape.n, "x", shape.k);
-    std::vector<std::optional<LinearPlan>> plans(options_.plans.begin(), options_.plans.end());
-    if (plans.empty()) {
-      const std::vector<LinearPlan> legal = ProductWorkload::plans(device_, product, shape);
-      plans.assign(legal.begin(),
-                   legal.begin() + static_cast<ptrdiff_t>(std::min(legal.size(), options_.best_plans)));
-    }
-    if (plans.empty()) plans.emplace_back();
-    for (const std::optional<LinearPlan>& plan : plans) {
+    for (const auto& plan : chosen_plans([&] { return ProductWorkload::plans(device_, product, shape); })) {
       add(plan ? key + "/" + name(*plan) : key, [=, this](benchmark::State& state) {
         measure(state, kept(product_workload_, key, product, shape), plan,
                 {.plain_launch = options_.plain_launch});
       });
     }
+  }
+
+  void add(const Product& layer, ExpertShape shape) {
+    using Part = ExpertWorkload::Part;
+    const std::string key = api::text(layer.name, "/", shape.tokens, "x", shape.experts, "x", shape.k, "x",
+                                      shape.hidden, "x", shape.intermediate);
+    const auto add_part = [&](const std::string& title, Part part, const std::optional<LinearPlan>& plan) {
+      add(plan ? title + "/" + name(*plan) : title, [=, this](benchmark::State& state) {
+        const ExpertWorkload& workload = kept(expert_workload_, key, layer, shape);
+        const plan::Choices choices{.plain_launch = options_.plain_launch};
+        workload.check(part, plan, choices);
+        report(state, workload.time(part, plan, choices), workload.bytes_moved(part),
+               workload.operations(part));
+      });
+    };
+    add_part(key, Part::layer, {});
+    if (!options_.plans_given) return;
+    for (const Part part : {Part::up, Part::down}) {
+      for (const auto& plan :
+           chosen_plans([&] { return kept(expert_workload_, key, layer, shape).plans(part); }))
+        add_part(key + (part == Part::up ? "/up" : "/down"), part, plan);
+    }
+  }
+
+  // The CPU has no plans, and gets one absent plan.
+  std::vector<std::optional<LinearPlan>> chosen_plans(
+      const std::function<std::vector<LinearPlan>()>& survey) const {
+    if (!options_.plans.empty()) return {options_.plans.begin(), options_.plans.end()};
+    std::vector<LinearPlan> legal = survey();
+    if (legal.empty()) return {std::nullopt};
+    legal.resize(std::min(legal.size(), options_.best_plans));
+    return {legal.begin(), legal.end()};
   }
 
   // The variants of one operation and shape share a workload.
@@ -89,6 +121,7 @@ class Runner {
     if (key != workload_key_) {
       workload_.reset();
       product_workload_.reset();
+      expert_workload_.reset();
     }
     workload_key_ = key;
     return slot ? *slot : slot.emplace(device_, arguments...);
@@ -125,17 +158,22 @@ class Runner {
   static void measure(benchmark::State& state, ProductWorkload& workload,
                       const std::optional<LinearPlan>& plan, const plan::Choices& choices) {
     workload.check(plan, choices);
-    const double time = workload.time(plan, choices);
+    report(state, workload.time(plan, choices), static_cast<double>(workload.bytes_moved()),
+           workload.operations());
+  }
+
+  static void report(benchmark::State& state, double time, double bytes, double operations) {
     while (state.KeepRunning()) state.SetIterationTime(time * 1e-6);
     state.counters["us"] = time;
-    state.counters["GB/s"] = static_cast<double>(workload.bytes_moved()) / time / 1000;
-    state.counters["TFLOP/s"] = workload.operations() / time / 1e6;
+    state.counters["GB/s"] = bytes / time / 1000;
+    state.counters["TFLOP/s"] = operations / time / 1e6;
   }
 
   Options options_;
   Device device_;
   std::optional<Workload> workload_;
   std::optional<ProductWorkload> product_workload_;
+  std::optional<ExpertWorkload> expert_workload_;
   std::string workload_key_;
   bool failed_ = false;
 };

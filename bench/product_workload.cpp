@@ -1,10 +1,9 @@
 #include "bench/product_workload.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <utility>
 
+#include "bench/comparison.hpp"
 #include "matmul/run.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scalar.hpp"
@@ -12,7 +11,6 @@
 namespace narrowcast::bench {
 namespace {
 
-using support::Buffer;
 using support::Bytes;
 using support::require;
 
@@ -20,66 +18,7 @@ constexpr double kChainOperations = 4e12;
 
 size_t copies_on(Device device, int64_t bytes) { return device.is_gpu() ? Rotation::copies_for(bytes) : 1; }
 
-bool prepacks(Device device, const Product& product) {
-  DeviceFacts facts;
-  return !product.a && device.is_gpu() && gpu_facts(device.index, facts).ok() &&
-         prepack_helps(facts, product.w);
-}
-
-Buffer normal_buffer(Device device, DType dtype, int64_t first, int64_t count) {
-  Buffer buffer(device, count * size_of(dtype));
-  fill_with_normal_values(buffer, dtype, first);
-  return buffer;
-}
-
 }  // namespace
-
-ProductWorkload::Operand::Operand(Device device, const std::optional<Scheme>& scheme, DType dtype,
-                                  int64_t first_row, int64_t rows, int64_t columns, size_t copies,
-                                  bool prepacked) {
-  const Dims shape{rows, columns};
-  require(validate(shape, scheme.value_or(Scheme{})));
-  layout_ = scheme ? quantized_layout(shape, *scheme) : QuantizedLayout{.data = {dtype, shape, {columns, 1}}};
-  codes_ = Rotation(device, layout_.data.bytes(), copies);
-  const Buffer values = normal_buffer(device, dtype, first_row * columns, rows * columns);
-  if (scheme) {
-    scales_ = Rotation(device, layout_.scale.bytes(), copies);
-    global_scale_ = Buffer(device, sizeof(float));
-    // A given amax makes a slice's codes those of the whole.
-    const float amax = 5;
-    const Buffer given(device, {reinterpret_cast<const uint8_t*>(&amax), sizeof(amax)});
-    QuantizeOptions options;
-    if (scheme->block == Block::tensor() || scheme->two_level())
-      options.amax = TensorView::contiguous(given.data(), DType::fp32, {1});
-    require(
-        quantize({.device = device}, TensorView::contiguous(values.data(), dtype, shape), view(0), options));
-    scales_.repeat_first();
-  } else {
-    codes_.buffer.write(values.read());
-  }
-  codes_.repeat_first();
-  if (!prepacked) return;
-  packed_ = PrepackedView{layout_.scheme, shape};
-  const size_t bytes = prepacked_size(*packed_);
-  Rotation memory(device, bytes, copies);
-  packed_->memory = {static_cast<std::byte*>(memory.at(0)), bytes};
-  require(prepack({.device = device}, view(0), *packed_));
-  memory.repeat_first();
-  codes_ = std::move(memory);
-}
-
-QuantizedView ProductWorkload::Operand::view(size_t call) const {
-  return layout_.view(
-      {.data = codes_.at(call), .scale = scales_.at(call), .global_scale = global_scale_.data()});
-}
-
-Factor ProductWorkload::Operand::at(size_t call) const {
-  if (std::optional<PrepackedView> copy = packed_) {
-    copy->memory = {static_cast<std::byte*>(codes_.at(call)), copy->memory.size()};
-    return *copy;
-  }
-  return layout_.scale.dtype == DType::none ? Factor(layout_.data.view(codes_.at(call))) : Factor(view(call));
-}
 
 ProductWorkload::ProductWorkload(Device device, Product product, ProductShape shape)
     : ProductWorkload(device, std::move(product), shape, 0, 0) {}
@@ -89,13 +28,14 @@ ProductWorkload::ProductWorkload(Device device, Product product, ProductShape sh
     : device_(device),
       product_(std::move(product)),
       shape_(shape),
-      a_(device, product_.a, product_.dtype, first_m, shape.m, shape.k, copies_on(device, shape.m * shape.k)),
-      w_(device, product_.w, product_.dtype, first_n + 77777, shape.n, shape.k,
+      a_(device, product_.a, product_.dtype, {shape.m, shape.k}, first_m,
+         copies_on(device, shape.m * shape.k)),
+      w_(device, product_.w, product_.dtype, {shape.n, shape.k}, first_n + 77777,
          copies_on(device, shape.n * shape.k * formats::code_bits(product_.w.format) / 8 + 1),
          prepacks(device, product_)),
       out_(device, shape.m * shape.n * size_of(product_.out_dtype()),
            copies_on(device, shape.m * shape.n * 2)),
-      bias_(normal_buffer(device, DType::bf16, first_n, shape.n)) {
+      bias_(normal_buffer(device, DType::bf16, first_n, {shape.n})) {
   if (device.is_gpu()) stream_ = support::gpu::make_stream();
 }
 
@@ -131,20 +71,16 @@ std::vector<float> ProductWorkload::read_corner(int64_t first_m, int64_t first_n
   const int64_t size = size_of(dtype);
   const Bytes bytes = out_.buffer.read(first_m * shape_.n * size, (shape_.m - first_m) * shape_.n * size);
   std::vector<float> values;
-  for (int64_t row = 0; row < shape_.m - first_m; ++row) {
-    for (int64_t column = first_n; column < shape_.n; ++column) {
-      uint32_t bits = 0;
-      std::memcpy(&bits, &bytes[(row * shape_.n + column) * size], size);
-      values.push_back(formats::to_float(dtype, bits));
-    }
-  }
+  for (int64_t row = 0; row < shape_.m - first_m; ++row)
+    append_floats(dtype,
+                  std::span(bytes).subspan((row * shape_.n + first_n) * size, (shape_.n - first_n) * size),
+                  values);
   return values;
 }
 
 void ProductWorkload::check(const std::optional<LinearPlan>& plan, const plan::Choices& choices) {
-  // The weight's corner starts on a scale tile.
   const int64_t first_m = std::max<int64_t>(shape_.m - 16, 0);
-  const int64_t first_n = (shape_.n - 1) / 128 * 128;
+  const int64_t first_n = corner_of(shape_.n);
   if (expected_.empty()) {
     const ProductWorkload corner(Device::cpu(), product_, {shape_.m - first_m, shape_.n - first_n, shape_.k},
                                  first_m, first_n);
@@ -154,16 +90,7 @@ void ProductWorkload::check(const std::optional<LinearPlan>& plan, const plan::C
   const size_t row_bytes = shape_.n * size_of(product_.out_dtype());
   out_.buffer.poison(first_m * row_bytes, (shape_.m - first_m) * row_bytes);
   run(plan, choices, 0);
-  const std::vector<float> actual = read_corner(first_m, first_n);
-  double error = 0;
-  double norm = 0;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    error += std::pow(actual[i] - expected_[i], 2);
-    norm += std::pow(expected_[i], 2);
-  }
-  if (!(std::sqrt(error) <= (product_.gated ? 0.03 : 0.006) * std::sqrt(norm)))
-    throw std::runtime_error("the result differs from the reference's by " +
-                             std::to_string(std::sqrt(error / norm)));
+  require_close(read_corner(first_m, first_n), expected_, product_.gated ? 0.03 : 0.006);
 }
 
 double ProductWorkload::time(const std::optional<LinearPlan>& plan, const plan::Choices& choices) const {

@@ -5,8 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "bench/command_line.hpp"
-#include "bench/timing.hpp"
+#include "bench/operand.hpp"
 
 namespace narrowcast::bench {
 
@@ -27,24 +26,6 @@ class ProductWorkload {
   size_t bytes_moved() const;
 
  private:
-  // Rows of normal values from `first_row` on, quantized if there is a scheme.
-  class Operand {
-   public:
-    Operand(Device device, const std::optional<Scheme>& scheme, DType dtype, int64_t first_row, int64_t rows,
-            int64_t columns, size_t copies, bool prepacked = false);
-    Factor at(size_t call) const;
-    size_t bytes() const { return layout_.data.bytes() + layout_.scale.bytes(); }
-
-   private:
-    QuantizedView view(size_t call) const;
-
-    QuantizedLayout layout_;
-    std::optional<PrepackedView> packed_;  // then in `codes_`
-    Rotation codes_;
-    Rotation scales_;
-    support::Buffer global_scale_;
-  };
-
   ProductWorkload(Device device, Product product, ProductShape shape, int64_t first_m, int64_t first_n);
   TensorView out(size_t call) const;
   LinearOptions options(const std::optional<LinearPlan>& plan) const;

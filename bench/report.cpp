@@ -14,8 +14,8 @@ void TableReporter::ReportRuns(const std::vector<Run>& runs) {
     const auto counter = [&run](const char* name) { return run.counters.at(name).value; };
     if (!run.counters.contains("ratio")) {
       if (!std::exchange(has_products_, true))
-        std::printf("%-58s %10s %9s %9s\n", "product/shape/plan", "µs", "GB/s", "TFLOP/s");
-      std::printf("%-58s %9.2f %9.1f %9.1f\n", run.run_name.function_name.c_str(), counter("us"),
+        std::printf("%-68s %10s %9s %9s\n", "product/shape/plan", "µs", "GB/s", "TFLOP/s");
+      std::printf("%-68s %9.2f %9.1f %9.1f\n", run.run_name.function_name.c_str(), counter("us"),
                   counter("GB/s"), counter("TFLOP/s"));
       continue;
     }
