@@ -110,18 +110,11 @@ def _marlin(layer: Layer, kind: str, group: int) -> Contender:
     packer: Any = importlib.import_module("vllm.model_executor.layers.quantization.utils.marlin_utils_test")
     codes = getattr(importlib.import_module("vllm.scalar_type").scalar_types, kind)
     _, n, k = layer.shape
-    values, packed, scales, order, ranks, _ = packer.marlin_quantize(
-        layer.w.T.contiguous(), codes, group, False
-    )
-    rest = (
-        tools.marlin_make_empty_g_idx(packed.device),
-        order,
-        ranks,
-        tools.marlin_make_workspace_new(packed.device),
-    )
+    values, packed, scales = packer.marlin_quantize(layer.w.T.contiguous(), codes, group)
+    locks = tools.marlin_make_workspace_new(packed.device)
     x, w = layer.activations(None), timing.Rotation((packed, scales))
     return Contender(
-        lambda i: tools.apply_gptq_marlin_linear(x[i], *w[i], *rest, codes, n, k, True),
+        lambda i: tools.apply_gptq_marlin_linear(x[i], *w[i], None, locks, codes, n, k),
         ProductReference(layer.x, [values.T]),
     )
 
