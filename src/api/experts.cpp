@@ -101,8 +101,10 @@ struct Intermediates {
 Status check_input(std::string_view scale_name, const ExpertInput& input, int64_t experts) {
   const Scheme scheme = input.scheme.value_or(presets::fp8_token);
   NC_RETURN_IF_ERROR(validate(scheme));
+  if (scheme.two_level())
+    return invalid("the activations' global scale would mix tokens; use a scheme with one level of scales");
   if (!input.scale.present()) {
-    if (scheme.block != Block::tensor() && !scheme.two_level()) return {};
+    if (scheme.block != Block::tensor()) return {};
     return invalid("a dynamic scale for the whole tensor would mix tokens; give ", scale_name,
                    ", or quantize the activations per token or in groups");
   }

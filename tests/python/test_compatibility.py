@@ -31,7 +31,9 @@ def members(name, value):
     if inspect.isfunction(value):
         yield from parameters(name, value)
     elif inspect.isclass(value):
-        fields = [*vars(value), *getattr(value, "__members__", ()), *inspect.get_annotations(value)]
+        own = [each for each in value.__mro__ if each.__module__.startswith("narrowcast")]
+        fields = [name for each in own for name in (*vars(each), *inspect.get_annotations(each))]
+        fields += getattr(value, "__members__", ())
         for member in (each for each in dict.fromkeys(fields) if not each.startswith("_")):
             yield from members(f"{name}.{member}", getattr(value, member, None))
         if inspect.isfunction(vars(value).get("__init__")):

@@ -157,6 +157,7 @@ def test_bad_arguments_are_named():
     segments = nc.Segments(integers("cpu", 0, 1, 2), integers("cpu", 1, 1, 2))
     for call, error, message in [
         (lambda: nc.stack([]), ValueError, "no weights"),
+        (lambda: nc.stack(w), TypeError, "a list"),
         (lambda: nc.stack([w]), ValueError, r"\[N, K\]"),
         (lambda: nc.stack([nc.quantize(x, "mxfp4"), nc.quantize(x, "nvfp4")]), ValueError, "one scheme"),
         (lambda: nc.grouped_linear(x[None], w, segments), ValueError, r"\[rows, K\]"),

@@ -49,15 +49,15 @@ torch.serialization.add_safe_globals([SwiGLU])
 Gate = Activation | SwiGLU
 
 
-def activation_code(activation: Any, gated: bool) -> int:
+def activation_code(activation: Any, gated: bool, name: str = "activation") -> int:
     """Its number in the C++ enumeration."""
     if activation is None or (isinstance(activation, str) and activation in FORMULAS):
         return _CODES[activation or "identity"]
     if not isinstance(activation, SwiGLU):
         choices = ", ".join(map(repr, (None, *FORMULAS))) + (", or a narrowcast.SwiGLU" if gated else "")
-        raise ValueError(f"activation is {activation!r}; it must be one of {choices}")
+        raise ValueError(f"{name} is {activation!r}; it must be one of {choices}")
     if not gated:
-        raise ValueError("activation is a SwiGLU, which needs an up projection; use gated_linear")
+        raise ValueError(f"{name} is a SwiGLU, which needs an up projection and a gate, as in gated_linear")
     return _CODES["swiglu"]
 
 

@@ -28,6 +28,8 @@ from narrowcast._functions.routing import Segments, check_segments
 
 def stack(weights: Iterable[Quantized | Prepacked]) -> Quantized:
     """Copies E weights [N, K] into one [E, N, K]. A per-tensor or global scale becomes [E]."""
+    if isinstance(weights, Quantized | Prepacked):
+        raise TypeError("weights is one weight; it must be a list of them, with one for each expert")
     plain = [each.unpack() if isinstance(each, Prepacked) else each for each in weights]
     if not plain:
         raise ValueError("there are no weights to stack")

@@ -81,7 +81,7 @@ class Experts(nn.Module):
         self.num_experts, self.intermediate_size, self.hidden_size = up.shape
         if w_gate is None and bias_gate is not None:
             raise ValueError("bias_gate is given without w_gate")
-        activation_code(nonlinearity, gated=w_gate is not None)
+        activation_code(nonlinearity, gated=w_gate is not None, name="nonlinearity")
         self.nonlinearity = nonlinearity
         self.activations = of = None if activations is None else as_scheme(activations)
         self.gate = None if w_gate is None else Projection("gate", _plain("w_gate", w_gate), bias_gate, of)
