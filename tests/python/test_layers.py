@@ -213,7 +213,7 @@ def test_a_backward_pass_is_refused(device, compiled):
     layer, x = layer_of("int8_token", None, device), randn(3, 384, device=device).requires_grad_()
     y = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x)
     assert_same_bytes(y.detach(), layer(x.detach()))
-    with pytest.raises(RuntimeError, match="is for inference"):
+    with pytest.raises(RuntimeError, match="are for inference"):
         (y + x[:, :200]).sum().backward()
 
 

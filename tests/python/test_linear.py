@@ -139,7 +139,7 @@ def test_operands_that_do_not_fit_are_named_in_full(device):
     [
         ({"activation": "tanh"}, "activation is 'tanh'"),
         ({"activation": "swiglu"}, "activation is 'swiglu'"),
-        ({"activation": nc.SwiGLU()}, "use gated_linear"),
+        ({"activation": nc.SwiGLU()}, "as in gated_linear"),
         ({"out_dtype": torch.int32}, "output's type"),
         ({"bias": torch.ones(47)}, "bias"),
         ({"bias": [1.0]}, "bias"),
