@@ -2,6 +2,7 @@
 // kScaleSteps steps each, so that a row's scales come a sector at a time and long before they are needed.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "narrowcast/device/sm90/copy.hpp"
@@ -96,44 +97,54 @@ class ScaleLoader {
   PipelineState<C::kScaleStages> state_;
 };
 
-// What a consumer multiplies one step's sums by. Only about 100 cycles of its work hide behind an MMA, so
-// it carries every address, and loads a step ahead where there are registers for it.
+// What a consumer multiplies one step's sums by. All of its work is done while an MMA runs, but only about
+// 100 cycles hide there. So it keeps each scale's place, and loads a step ahead where there are registers for
+// it.
 template <class C>
 class BlockScales {
+  using Stage = C::ScaleStage;
   static constexpr bool kTileScaled = C::kPromotion == Promotion::tile_scaled;
   static constexpr int kRowScales = 2 * C::kChunks;
   static constexpr int kColumnScales = kTileScaled ? C::kColumns >> C::kLog2SharedChannels : C::kColumns / 4;
   static constexpr bool kAhead = kColumnScales <= 16;
+  static constexpr uint32_t kRowPitch = C::kSplitK ? C::kChannelPitch : C::kTokenPitch;
+  static constexpr uint32_t kColumnPitch = C::kSplitK ? C::kTokenPitch : C::kChannelPitch;
 
  public:
   NC_DEVICE BlockScales(C::Storage& storage, const Args& args, const AccumulatorLayout<C>& layout)
-      : storage_(storage), args_(args), layout_(layout) {}
-
-  NC_DEVICE void begin_stage() {
-    const typename C::ScaleStage& stage = storage_.scales[state_.stage];
+      : storage_(storage), first_lane_(layout.lane == 0) {
+    const bool by_token = !C::kSplitK && args.scale_box == ScaleBox::by_token;
+    row_pitch_ = hw::uniform(sizeof(float) * (by_token ? 1 : kRowPitch));
     NC_UNROLL
     for (int i = 0; i < kRowScales; ++i) {
-      const uint32_t row = layout_.row(i / 2, 2 * i);
-      rows_[i] = C::kSplitK ? stage.channels + (row >> log2_shared_channels<C>(args_.problem))
-                            : stage.tokens + row * (by_token() ? kScaleSteps : 1);
+      const uint32_t row = layout.row(i / 2, 2 * i);
+      rows_[i] = C::kSplitK ? offsetof(Stage, channels) + 4 * (row >> log2_shared_channels<C>(args.problem))
+                            : 4 * row * (by_token ? kScaleSteps : 1);
     }
     // For tile scales this is zero in every lane. If the assembler knew that lanes agree, it would wait for
     // each load at once.
-    const uint32_t column =
-        kTileScaled ? layout_.lane >> args_.problem.w[0].log2_block_rows : layout_.column(0);
-    columns_ = (C::kSplitK ? stage.tokens : stage.channels) + column;
-    storage_.scales_full[state_.stage].wait(state_.parity);
+    const uint32_t column = kTileScaled ? layout.lane >> args.problem.w[0].log2_block_rows : layout.column(0);
+    columns_ = (C::kSplitK ? 0 : offsetof(Stage, channels)) + 4 * column;
+    hw::pin(rows_);
+  }
+
+  NC_DEVICE void begin_tile(uint32_t steps) {
+    steps_left_ = steps;
+    enter_stage();
     if constexpr (kAhead) load();
   }
 
+  // This runs while the step's first MMA does.
   NC_DEVICE void begin_step() {
-    if constexpr (kAhead) {
-      NC_UNROLL
-      for (int i = 0; i < kRowScales * kColumnScales; ++i)
-        products_[i % kRowScales][i / kRowScales] = of_row_[i % kRowScales] * of_column_[i / kRowScales];
-    }
+    multiply();
     hw::sync_warp();  // or the assembler puts the loads between two MMAs
-    load();           // ahead of a stage's last step, this reads what follows it, which goes unused
+    if constexpr (!kAhead) load();
+    if (--stage_steps_ == 0) {
+      leave_stage();
+      if (steps_left_ == 0) return;
+      enter_stage();
+    }
+    if constexpr (kAhead) load();
   }
 
   NC_DEVICE float add(float total, float sum, int chunk, int i) const {
@@ -142,33 +153,54 @@ class BlockScales {
     return fmaf(sum, kAhead ? products_[row][column] : of_row_[row] * of_column_[column], total);
   }
 
-  NC_DEVICE void end_stage() {
+ private:
+  NC_DEVICE void enter_stage() {
+    stage_steps_ = formats::smaller(steps_left_, kScaleSteps);
+    steps_left_ -= stage_steps_;
+    step_rows_ = step_columns_ = reinterpret_cast<const std::byte*>(&storage_.scales[state_.stage]);
+    storage_.scales_full[state_.stage].wait(state_.parity);
+  }
+
+  NC_DEVICE void leave_stage() {
     hw::sync_warp();
-    if (layout_.lane == 0) storage_.scales_empty[state_.stage].arrive();
+    if (first_lane_) storage_.scales_empty[state_.stage].arrive();
     state_.advance();
   }
 
- private:
-  NC_DEVICE bool by_token() const { return !C::kSplitK && args_.scale_box == ScaleBox::by_token; }
-
   NC_DEVICE void load() {
-    constexpr int kPitch = C::kSplitK ? C::kChannelPitch : C::kTokenPitch;
     NC_UNROLL
-    for (int i = 0; i < kRowScales; ++i) {
-      of_row_[i] = *rows_[i];
-      rows_[i] += by_token() ? 1 : kPitch;
+    for (int i = 0; i < kRowScales; ++i) of_row_[i] = *reinterpret_cast<const float*>(step_rows_ + rows_[i]);
+    const auto* columns = reinterpret_cast<const float*>(step_columns_ + columns_);
+    NC_UNROLL
+    for (int i = 0; i < kColumnScales; ++i) of_column_[i] = columns[kTileScaled ? i : i / 2 * 8 + i % 2];
+    step_rows_ += row_pitch_;
+    step_columns_ += sizeof(float) * kColumnPitch;
+  }
+
+  NC_DEVICE void multiply() {
+    if constexpr (kAhead) {
+      NC_UNROLL
+      for (int i = 0; i < kRowScales * kColumnScales; ++i) {
+        float& product = products_[i % kRowScales][i / kRowScales];
+        product = of_row_[i % kRowScales] * of_column_[i / kRowScales];
+        device::compute_now(product);
+      }
     }
-    NC_UNROLL
-    for (int i = 0; i < kColumnScales; ++i) of_column_[i] = columns_[kTileScaled ? i : i / 2 * 8 + i % 2];
-    columns_ += C::kSplitK ? C::kTokenPitch : C::kChannelPitch;
   }
 
   C::Storage& storage_;
-  const Args& args_;
-  AccumulatorLayout<C> layout_;
+  bool first_lane_;
   PipelineState<C::kScaleStages> state_;
-  const float* rows_[kRowScales]{};
-  const float* columns_ = nullptr;
+  uint32_t stage_steps_ = 0;  // that have not begun
+  uint32_t steps_left_ = 0;   // in the tile's later stages
+
+  // This thread's scales lie `rows_` bytes after `step_rows_`, and likewise for the columns.
+  uint32_t rows_[kRowScales]{};
+  uint32_t columns_ = 0;
+  uint32_t row_pitch_ = 0;
+  const std::byte* step_rows_ = nullptr;
+  const std::byte* step_columns_ = nullptr;
+
   float of_row_[kRowScales]{};
   float of_column_[kColumnScales]{};
   float products_[kRowScales][kColumnScales]{};

@@ -94,16 +94,8 @@ class MainLoop {
   NC_DEVICE void run_promoting(Sums<C>& sums) {
     NC_UNROLL
     for (int i = 0; i < C::kChunks * kSums; ++i) sums[i / kSums][i % kSums] = 0;
-    if constexpr (C::kScaled && !C::kGrouped) {
-      NC_NO_UNROLL
-      for (uint32_t step = 0; step < steps_; step += kScaleSteps) {
-        scales_.begin_stage();
-        promote_steps(formats::smaller(kScaleSteps, steps_ - step), sums);
-        scales_.end_stage();
-      }
-    } else {
-      promote_steps(steps_, sums);
-    }
+    if constexpr (C::kScaled && !C::kGrouped) scales_.begin_tile(steps_);
+    promote_steps(steps_, sums);
   }
 
   // While one warpgroup adds, the other has the tensor core, but for only 256 cycles. So all else that a step
