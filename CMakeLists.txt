@@ -24,6 +24,7 @@ add_library(narrowcast_core OBJECT
   src/api/arguments.cpp
   src/api/elementwise.cpp
   src/api/experts.cpp
+  src/api/experts_workspace.cpp
   src/api/geometry.cpp
   src/api/linear.cpp
   src/api/operand.cpp

@@ -96,18 +96,6 @@ std::vector<Operation> all_operations() {
   return all;
 }
 
-std::vector<Product> all_expert_layers() {
-  using namespace presets;
-  Scheme int4 = int4_group128;
-  int4.scale_format = ScaleFormat::bf16;
-  return {{"experts_fp8_block128", fp8_group128, fp8_block128},
-          {"experts_fp8_token", fp8_token, fp8_token},
-          {"experts_int8_token", int8_token, int8_token},
-          {"experts_int4_group128", {}, int4},
-          {"experts_mxfp4", {}, mxfp4},
-          {"experts_nvfp4", {}, nvfp4}};
-}
-
 void parse_operations(const std::string& text, Options& options) {
   options.operations.clear();
   options.products.clear();
@@ -270,6 +258,18 @@ std::vector<Product> all_products() {
   for (const auto& [preset, scheme] : all())
     products.push_back({"weights_" + std::string(preset), {}, scheme});
   return products;
+}
+
+std::vector<Product> all_expert_layers() {
+  using namespace presets;
+  Scheme int4 = int4_group128;
+  int4.scale_format = ScaleFormat::bf16;
+  return {{"experts_fp8_block128", fp8_group128, fp8_block128},
+          {"experts_fp8_token", fp8_token, fp8_token},
+          {"experts_int8_token", int8_token, int8_token},
+          {"experts_int4_group128", {}, int4},
+          {"experts_mxfp4", {}, mxfp4},
+          {"experts_nvfp4", {}, nvfp4}};
 }
 
 std::vector<Shape> standard_shapes() {

@@ -95,6 +95,7 @@ extern const char* const kUsage;
 Options parse(std::span<char*> arguments);
 
 std::vector<Product> all_products();
+std::vector<Product> all_expert_layers();
 std::vector<Shape> standard_shapes();
 std::vector<ProductShape> standard_product_shapes();
 std::vector<ExpertShape> standard_expert_shapes();

@@ -117,7 +117,7 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if re.search("kernels::(sm90::|general::|prepack_weight)", kernel.name):
         yield from matmul_faults(kernel)
         return
-    if re.search("kernels::(route_tokens|sort_slots|spread_scales|combine_rows)", kernel.name):
+    if re.search("kernels::(route_tokens|sort_slots|spread_tokens|combine_rows)", kernel.name):
         if re.search(r"combine_rows<\([\w:]+\)[1-9]", kernel.name) and not has(WIDE_LOAD):
             yield "has no 16-byte load"
         return

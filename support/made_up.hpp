@@ -39,23 +39,28 @@ struct MadeUpProduct {
   bool prepacked = true;  // where the activations are not quantized
   bool gated = false;
   bool fast_accum = false;
+  bool grouped = false;  // then `batches` counts the experts, which share the m rows
 
   problem::Linear problem() const {
     uintptr_t next = 0;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the addresses need only be aligned and far apart
     const auto address = [&] { return reinterpret_cast<std::byte*>(next += uintptr_t{1} << 44); };
-    const auto factor = [&](const std::optional<Scheme>& scheme, int64_t rows) -> Factor {
-      const Dims shape{batches, rows, k};
+    const auto factor = [&](const std::optional<Scheme>& scheme, const Dims& shape) -> Factor {
       if (!scheme) return TensorView::contiguous(address(), values, shape);
       return quantized_layout(shape, *scheme).view({address(), address(), address(), address()});
     };
     PrepackedView packed{w, {batches, n, k}};
     packed.memory = {address(), prepacked_size(packed)};
-    const Factor weight = !a && prepacked ? packed : factor(w, n);
+    const Factor weight = !a && prepacked ? packed : factor(w, packed.shape);
+    const auto rows_of = [&](int64_t columns) {
+      return grouped ? Dims{m, columns} : Dims{batches, m, columns};
+    };
+    const SegmentsView segments{.starts = TensorView::contiguous(address(), DType::int32, {batches}),
+                                .counts = TensorView::contiguous(address(), DType::int32, {batches})};
     problem::Linear result;
-    require(api::linear_problem(factor(a, m), weight, gated ? &weight : nullptr,
-                                TensorView::contiguous(address(), out_dtype, {batches, m, n}),
-                                {.fast_accum = fast_accum}, result));
+    require(api::linear_problem(factor(a, rows_of(k)), weight, gated ? &weight : nullptr,
+                                TensorView::contiguous(address(), out_dtype, rows_of(n)),
+                                {.fast_accum = fast_accum}, result, grouped ? &segments : nullptr));
     return result;
   }
 };

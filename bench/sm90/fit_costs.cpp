@@ -1,12 +1,13 @@
 // Fits the sm90 cost model to an H100's times, and prints its constants for src/matmul/sm90/cost.cpp:
 //
-//   narrowcast-bench --ops=products --plans=all | narrowcast-fit-sm90
+//   narrowcast-bench --ops=products,experts --plans=all | narrowcast-fit-sm90
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdio>
 #include <iostream>
 #include <map>
+#include <optional>
 #include <regex>
 #include <string>
 #include <vector>
@@ -48,29 +49,49 @@ constexpr std::array kFields{NC_FIELD(step_by_area),
                              NC_FIELD(crowding),
                              NC_FIELD(unsplit),
                              NC_FIELD(oversize),
-                             NC_FIELD(l2_bytes_per_microsecond)};
+                             NC_FIELD(l2_bytes_per_microsecond),
+                             NC_FIELD(idle_by_repeats)};
 #undef NC_FIELD
 static_assert(sizeof(Costs) == kFields.size() * sizeof(double), "a cost is missing from kFields");
 
+// From a name such as linear_fp8_token/MxNxK or experts_mxfp4/TxExKxHxI/up.
+std::optional<problem::Linear> product_named(const std::string& name) {
+  static const std::regex kDense(R"((\w+)/(\d+)x(\d+)x(\d+))");
+  static const std::regex kGrouped(R"((\w+)/(\d+)x(\d+)x(\d+)x(\d+)x(\d+)/(up|down))");
+  std::smatch part;
+  const bool dense = std::regex_match(name, part, kDense);
+  if (!dense && !std::regex_match(name, part, kGrouped)) return std::nullopt;
+  const std::vector<Product> products = dense ? all_products() : all_expert_layers();
+  const auto product = std::ranges::find(products, part.str(1), &Product::name);
+  if (product == products.end()) return std::nullopt;
+  const auto size = [&](int index) { return std::stol(part[2 + index]); };
+  if (dense) return product->made_up({size(0), size(1), size(2)}, true).problem();
+  const bool up = part[7] == "up";
+  support::MadeUpProduct grouped =
+      product->made_up({size(0) * size(2), size(up ? 4 : 3), size(up ? 3 : 4)}, true);
+  grouped.batches = size(1);
+  grouped.gated = up;
+  grouped.grouped = true;
+  return grouped.problem();
+}
+
 // Groups the benchmark's rows by the set of constants that serves them.
 std::map<const Costs*, Samples> read(std::istream& table) {
-  const std::regex row(R"(((\w+)/(\d+)x(\d+)x(\d+))/(\S+) +([\d.]+) .*)");
-  const std::vector<Product> products = all_products();
+  const std::regex row(R"((\S+)/(\S+) +([\d.]+) .*)");
   std::map<const Costs*, Samples> sets;
   std::smatch part;
   for (std::string line; std::getline(table, line);) {
-    if (!std::regex_match(line, part, row)) continue;
-    const auto product = std::ranges::find(products, part.str(2), &Product::name);
-    if (product == products.end()) continue;
-    const problem::Linear problem =
-        product->made_up({std::stol(part[3]), std::stol(part[4]), std::stol(part[5])}, true).problem();
+    const std::optional<problem::Linear> named =
+        std::regex_match(line, part, row) ? product_named(part[1]) : std::nullopt;
+    if (!named) continue;
+    const problem::Linear& problem = *named;
     std::vector<matmul::Candidate> all;
     sm90::add_candidates(problem, support::kH100, all);
-    const auto candidate = std::ranges::find(all, parse_plan(part.str(6)), &matmul::Candidate::plan);
+    const auto candidate = std::ranges::find(all, parse_plan(part.str(2)), &matmul::Candidate::plan);
     if (candidate == all.end()) continue;
     Sample& sample = sets[&sm90::costs_for(problem)][part.str(1)];
     sample.problem = problem;
-    sample.plans.push_back({*candidate, std::stod(part[7])});
+    sample.plans.push_back({*candidate, std::stod(part[3])});
   }
   return sets;
 }

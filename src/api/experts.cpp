@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "api/dispatch.hpp"
+#include "api/experts_workspace.hpp"
 #include "api/geometry.hpp"
 #include "api/linear_problem.hpp"
 #include "api/message.hpp"
@@ -15,88 +16,9 @@
 namespace narrowcast {
 namespace {
 
+using api::ExpertsWorkspace;
+using api::has_scale_for_each_expert;
 using api::invalid;
-
-// Hands out aligned parts of a workspace. With no workspace it only adds up their sizes.
-class Arena {
- public:
-  static constexpr size_t kAlignment = 256;
-
-  explicit Arena(std::byte* memory)
-      : memory_(memory),
-        used_(memory == nullptr ? kAlignment : -reinterpret_cast<uintptr_t>(memory) % kAlignment) {}
-
-  size_t used() const { return used_; }
-
-  std::byte* take(size_t bytes) {
-    std::byte* part = memory_ == nullptr ? nullptr : memory_ + used_;
-    used_ += formats::round_up(static_cast<int64_t>(bytes), kAlignment);
-    return part;
-  }
-
-  TensorView take(const TensorLayout& layout) { return layout.view(take(layout.bytes())); }
-  TensorView integers(const Dims& shape) { return take({DType::int32, shape, contiguous_strides(shape)}); }
-
- private:
-  std::byte* memory_;
-  size_t used_;
-};
-
-// The tuned kernels want every row to start at a multiple of 16 bytes.
-TensorLayout aligned_rows(DType dtype, int64_t rows, int64_t columns) {
-  return {dtype, {rows, columns}, {formats::round_up(std::max<int64_t>(columns, 1), 16), 1}};
-}
-
-bool has_scale_for_each_expert(const ExpertInput& input) { return api::element_count(input.scale.shape) > 1; }
-
-// Scales that would span tokens become one for each row.
-Scheme scheme_in_layer(Scheme scheme, bool scale_for_each_expert) {
-  scheme.scale_layout = ScaleLayout::row_major;
-  if (scheme.block == Block::tile()) scheme.block.rows = 1;
-  if (scale_for_each_expert) scheme.block = Block::token();
-  return scheme;
-}
-
-// Absent for a weight-only product.
-std::optional<QuantizedView> take_quantized(Arena& arena, const ExpertInput& input, const Dims& shape) {
-  if (!input.scheme) return std::nullopt;
-  const QuantizedLayout layout =
-      quantized_layout(shape, scheme_in_layer(*input.scheme, has_scale_for_each_expert(input)));
-  if (layout.data.dtype == DType::none) return layout.view({});
-  return QuantizedView{layout.scheme, shape,
-                       arena.take(aligned_rows(layout.data.dtype, shape[0], layout.data.shape[1])),
-                       arena.take(layout.scale), arena.take(layout.zero_point)};
-}
-
-// What lies in the workspace. docs/experts.md states its size.
-struct Intermediates {
-  SegmentsView segments;
-  TensorView live_rows;
-  std::optional<QuantizedView> input;       // [T, H]; or [R, H], where each expert has its own scale
-  std::optional<QuantizedView> down_input;  // [R, I]
-  TensorView hidden;                        // [R, I]
-  TensorView rows;                          // [R, H]
-
-  Intermediates(Arena& arena, const TensorView& x, const ExpertIds& ids, const ExpertLayer& layer) {
-    const Dims& up = layer.w_up.view.shape;
-    const int64_t slots = ids.tokens * ids.k;
-    segments = {arena.integers({up[0]}), arena.integers({up[0]}), arena.integers({slots}),
-                arena.integers({ids.tokens, ids.k})};
-    // Each id is about as likely, and the map keeps only some.
-    if (layer.expert_map.present() && layer.expert_map.shape[0] > up[0])
-      segments.fill = static_cast<float>(up[0]) / static_cast<float>(layer.expert_map.shape[0]);
-    live_rows = arena.integers({1});
-    input = take_quantized(arena, layer.input,
-                           {has_scale_for_each_expert(layer.input) ? slots : ids.tokens, up[2]});
-    down_input = take_quantized(arena, layer.down_input, {slots, up[1]});
-    const TensorLayout hidden_layout = aligned_rows(x.dtype, slots, up[1]);
-    const TensorLayout rows_layout = aligned_rows(x.dtype, slots, up[2]);
-    // Once the hidden values are quantized, the second product may write over them.
-    rows =
-        rows_layout.view(arena.take(std::max(rows_layout.bytes(), down_input ? hidden_layout.bytes() : 0)));
-    hidden = down_input ? hidden_layout.view(rows.data) : arena.take(hidden_layout);
-  }
-};
 
 Status check_input(std::string_view scale_name, const ExpertInput& input, int64_t experts) {
   const Scheme scheme = input.scheme.value_or(presets::fp8_token);
@@ -142,7 +64,7 @@ Status check_sizes(const TensorView& x, const ExpertIds& ids, const ExpertLayer&
 class LayerCall {
  public:
   LayerCall(const Context& context, const TensorView& x, const problem::Matrix& x_rows, const ExpertIds& ids,
-            const ExpertLayer& layer, const Intermediates& parts)
+            const ExpertLayer& layer, const ExpertsWorkspace& parts)
       : context_(context), x_(x), x_rows_(x_rows), ids_(ids), layer_(layer), parts_(parts) {}
 
   // Checks all the steps, so that a refusal comes before anything is written.
@@ -160,6 +82,8 @@ class LayerCall {
                      .input_rows = segments->input_rows,
                      .expected_rows = segments->expected_rows};
     }
+    if (parts_.down_input && parts_.down_input->scheme == presets::fp8_group128)
+      up_.requantized = {down_.a.data, reinterpret_cast<float*>(down_.a.scale.data)};
     // No grouped product lets the next kernel start before its own inputs are complete.
     down_.segments.settled = !up_.empty();
     return {};
@@ -167,13 +91,11 @@ class LayerCall {
 
   Status run() const {
     if (sorts()) NC_RETURN_IF_ERROR(api::dispatch(context_, sort_));
-    if (parts_.input) {
-      const bool copies = has_scale_for_each_expert(layer_.input);
-      NC_RETURN_IF_ERROR(quantize_input(layer_.input, copies ? parts_.rows : x_, *parts_.input, copies));
-    }
-    NC_RETURN_IF_ERROR(api::multiply(context_, up_));
-    if (parts_.down_input)
-      NC_RETURN_IF_ERROR(quantize_input(layer_.down_input, parts_.hidden, *parts_.down_input, false));
+    NC_RETURN_IF_ERROR(prepare_input());
+    bool requantized = false;
+    NC_RETURN_IF_ERROR(api::multiply(context_, up_, {}, &requantized));
+    if (parts_.down_input && !requantized)
+      NC_RETURN_IF_ERROR(quantize_rows(layer_.down_input, parts_.hidden, *parts_.down_input, {}));
     NC_RETURN_IF_ERROR(api::multiply(context_, down_));
     return api::dispatch(context_, combine_);
   }
@@ -189,27 +111,54 @@ class LayerCall {
                                 .bias_up = gated ? layer_.bias_up : TensorView{},
                                 .swiglu = layer_.swiglu};
     NC_RETURN_IF_ERROR(api::linear_problem(
-        parts_.input ? Factor(*parts_.input) : Factor(x_), layer_.w_gate.value_or(layer_.w_up),
-        gated ? &layer_.w_up : nullptr, parts_.hidden, options, up_,
-        has_scale_for_each_expert(layer_.input) ? &sorted : &parts_.segments));
+        parts_.input ? Factor(*parts_.input) : Factor(parts_.sorted_input ? parts_.rows : x_),
+        layer_.w_gate.value_or(layer_.w_up), gated ? &layer_.w_up : nullptr, parts_.hidden, options, up_,
+        parts_.sorted_input ? &sorted : &parts_.segments));
     const Status down =
         api::linear_problem(parts_.down_input ? Factor(*parts_.down_input) : Factor(parts_.hidden),
                             layer_.w_down, nullptr, parts_.rows, {.bias = layer_.bias_down}, down_, &sorted);
     return down.ok() ? down : invalid("in the down projection, ", down.message());
   }
 
-  // With `copies`, each row of `values` first gets its token.
-  Status quantize_input(const ExpertInput& input, const TensorView& values, const QuantizedView& q,
-                        bool copies) const {
+  // Quantizes the tokens, and copies them to the sorted rows, as far as the first product needs either.
+  Status prepare_input() const {
+    const problem::Spread copy_x{.slots = combine_.slots,
+                                 .tokens = x_rows_,
+                                 .rows = combine_.rows,
+                                 .halves = combine_.columns * (size_of(x_.dtype) / 2)};
+    if (!parts_.input) return parts_.sorted_input ? api::dispatch(context_, copy_x) : Status{};
+    const QuantizedView& input = *parts_.input;
+    if (has_scale_for_each_expert(layer_.input))
+      return quantize_rows(layer_.input, parts_.rows, input, copy_x);
+    const QuantizedView& q = parts_.unsorted ? *parts_.unsorted : input;
+    NC_RETURN_IF_ERROR(quantize(context_, x_, q, {.scale = layer_.input.scale}));
+    if (!parts_.unsorted) return {};
+    // The rows of codes are padded, so an odd one has a byte to spare.
+    const problem::Matrix& codes = up_.a.data;
+    return api::dispatch(
+        context_,
+        problem::Spread{.slots = combine_.slots,
+                        .tokens = {static_cast<std::byte*>(q.data.data), codes.row_bytes},
+                        .rows = codes,
+                        .halves = (combine_.columns + 1) / 2,
+                        .scales = static_cast<const float*>(q.scale.data),
+                        .row_scales = static_cast<float*>(input.scale.data),
+                        .scales_per_row =
+                            q.scale.data == input.scale.data ? 0 : static_cast<uint32_t>(q.scale.shape[1])});
+  }
+
+  // For `values` with a row for each slot. Where each expert has a scale, `spread` runs first, and brings
+  // those too.
+  Status quantize_rows(const ExpertInput& input, const TensorView& values, const QuantizedView& q,
+                       problem::Spread spread) const {
     QuantizeOptions options{.scale = input.scale};
-    if (sort_.live_rows != nullptr && values.data != x_.data) options.num_rows = parts_.live_rows;
+    if (sort_.live_rows != nullptr) options.num_rows = parts_.live_rows;
     if (has_scale_for_each_expert(input)) {
-      const problem::SpreadScales spread{.slots = combine_.slots,
-                                         .expert_scales = static_cast<const float*>(input.scale.data),
-                                         .row_scales = static_cast<float*>(q.scale.data),
-                                         .x = x_rows_,
-                                         .rows = combine_.rows,
-                                         .halves = copies ? combine_.columns * (size_of(x_.dtype) / 2) : 0};
+      spread.slots = combine_.slots;
+      spread.scales = static_cast<const float*>(input.scale.data);
+      spread.row_scales = static_cast<float*>(q.scale.data);
+      spread.scales_per_row = 1;
+      spread.scales_by_expert = true;
       NC_RETURN_IF_ERROR(api::dispatch(context_, spread));
       options.scale = q.scale;
     }
@@ -221,7 +170,7 @@ class LayerCall {
   problem::Matrix x_rows_;
   const ExpertIds& ids_;
   const ExpertLayer& layer_;
-  const Intermediates& parts_;
+  const ExpertsWorkspace& parts_;
   problem::Sort sort_;
   problem::Linear up_;
   problem::Linear down_;
@@ -232,9 +181,7 @@ class LayerCall {
 
 size_t experts_workspace_size(const TensorView& x, const ExpertIds& ids, const ExpertLayer& layer) {
   if (!check_sizes(x, ids, layer).ok()) return 0;
-  Arena arena(nullptr);
-  [[maybe_unused]] const Intermediates parts(arena, x, ids, layer);
-  return arena.used();
+  return ExpertsWorkspace(nullptr, x, ids, layer).bytes;
 }
 
 Status experts(const Context& context, const TensorView& x, const ExpertIds& ids, const TensorView& weights,
@@ -245,8 +192,7 @@ Status experts(const Context& context, const TensorView& x, const ExpertIds& ids
   arguments.workspace(context.workspace, experts_workspace_size(x, ids, layer));
   NC_RETURN_IF_ERROR(arguments.finish());
 
-  Arena arena(context.workspace.data());
-  const Intermediates parts(arena, x, ids, layer);
+  const ExpertsWorkspace parts(context.workspace.data(), x, ids, layer);
   LayerCall call(context, x, x_rows, ids, layer, parts);
   NC_RETURN_IF_ERROR(call.reduce(weights, out));
   return call.run();

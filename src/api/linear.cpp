@@ -203,8 +203,8 @@ Status api::linear_problem(const Factor& a, const Factor& w, const Factor* w_up,
 }
 
 Status api::multiply(const Context& context, const problem::Linear& problem,
-                     const std::optional<LinearPlan>& plan) {
-  if (context.device.is_gpu()) return matmul::run(context, problem, plan);
+                     const std::optional<LinearPlan>& plan, bool* requantized) {
+  if (context.device.is_gpu()) return matmul::run(context, problem, plan, requantized);
   cpu_ref::run(context, problem);
   return {};
 }

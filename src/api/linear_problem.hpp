@@ -13,7 +13,8 @@ Status linear_problem(const Factor& a, const Factor& w, const Factor* w_up, cons
                       const LinearOptions& options, problem::Linear& problem,
                       const SegmentsView* segments = nullptr);
 
+// `requantized`, if given, is set if the product wrote `problem.requantized`.
 Status multiply(const Context& context, const problem::Linear& problem,
-                const std::optional<LinearPlan>& plan = {});
+                const std::optional<LinearPlan>& plan = {}, bool* requantized = nullptr);
 
 }  // namespace narrowcast::api

@@ -16,7 +16,7 @@ void run(const Context& context, const problem::Linear& problem);
 void run(const Context& context, const problem::Prepack& problem);
 void run(const Context& context, const problem::Route& problem);
 void run(const Context& context, const problem::Sort& problem);
-void run(const Context& context, const problem::SpreadScales& problem);
+void run(const Context& context, const problem::Spread& problem);
 void run(const Context& context, const problem::Combine& problem);
 
 }  // namespace narrowcast::cpu_ref

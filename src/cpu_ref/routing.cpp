@@ -5,6 +5,8 @@
 #include <cstring>
 #include <numeric>
 #include <span>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "cpu_ref/loops.hpp"
@@ -21,10 +23,11 @@ Indices up_to(uint32_t count) {
   return indices;
 }
 
-// The highest rank first, NaN last, and equals in their old order.
+// The highest rank first, NaN last, and equals by their index.
 void sort_by_rank(std::span<uint32_t> indices, const std::vector<float>& ranks) {
-  std::ranges::stable_sort(indices, [&](uint32_t a, uint32_t b) {
-    return ranks[a] > ranks[b] || (!std::isnan(ranks[a]) && std::isnan(ranks[b]));
+  std::ranges::sort(indices, {}, [&](uint32_t index) {
+    const bool nan = std::isnan(ranks[index]);
+    return std::tuple(nan, nan ? 0 : -ranks[index], index);
   });
 }
 
@@ -117,14 +120,17 @@ void run(const Context& /*context*/, const problem::Sort& problem) {
   }
 }
 
-void run(const Context& /*context*/, const problem::SpreadScales& problem) {
+void run(const Context& /*context*/, const problem::Spread& problem) {
   const problem::SlotRows& slots = problem.slots;
   for (uint32_t slot = 0; slot < slots.tokens * slots.k; ++slot) {
     if (is_skipped(slots, slot)) continue;
     const int32_t row = slots.rows[slot];
-    problem.row_scales[row] = problem.expert_scales[expert_of(slots.routing, slot)];
+    const uint32_t token = slot / slots.k;
     if (problem.halves > 0)
-      std::memcpy(problem.rows.row(row), problem.x.row(slot / slots.k), size_t{problem.halves} * 2);
+      std::memcpy(problem.rows.row(row), problem.tokens.row(token), size_t{problem.halves} * 2);
+    const size_t width = problem.scales_per_row;
+    const size_t source = problem.scales_by_expert ? expert_of(slots.routing, slot) : token;
+    std::copy_n(problem.scales + source * width, width, problem.row_scales + row * width);
   }
 }
 

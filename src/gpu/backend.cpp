@@ -121,7 +121,7 @@ Status run(const Context& context, const problem::Route& problem) {
   return run_for_experts(context, problem);
 }
 Status run(const Context& context, const problem::Sort& problem) { return run_for_experts(context, problem); }
-Status run(const Context& context, const problem::SpreadScales& problem) {
+Status run(const Context& context, const problem::Spread& problem) {
   return run_for_experts(context, problem);
 }
 Status run(const Context& context, const problem::Combine& problem) {

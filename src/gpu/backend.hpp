@@ -16,7 +16,7 @@ Status run(const Context& context, const problem::FnuzCodes& problem);
 Status run(const Context& context, const problem::Prepack& problem);
 Status run(const Context& context, const problem::Route& problem);
 Status run(const Context& context, const problem::Sort& problem);
-Status run(const Context& context, const problem::SpreadScales& problem);
+Status run(const Context& context, const problem::Spread& problem);
 Status run(const Context& context, const problem::Combine& problem);
 
 }  // namespace narrowcast::gpu

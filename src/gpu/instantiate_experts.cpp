@@ -3,7 +3,7 @@
 #include "narrowcast/kernels/experts/combine.hpp"
 #include "narrowcast/kernels/experts/route.hpp"
 #include "narrowcast/kernels/experts/sort.hpp"
-#include "narrowcast/kernels/experts/spread_scales.hpp"
+#include "narrowcast/kernels/experts/spread.hpp"
 
 namespace narrowcast::gpu {
 
@@ -13,8 +13,7 @@ const void* expert_kernel(size_t instance) {
   switch (static_cast<ExpertKernel>(instance)) {
     case ExpertKernel::route: return kernel_handle<RouteArgs, route_tokens<RouteArgs>>();
     case ExpertKernel::sort: return kernel_handle<SortArgs, sort_slots<SortArgs>>();
-    case ExpertKernel::spread_scales:
-      return kernel_handle<SpreadScalesArgs, spread_scales<SpreadScalesArgs>>();
+    case ExpertKernel::spread_tokens: return kernel_handle<SpreadArgs, spread_tokens<SpreadArgs>>();
     case ExpertKernel::combine_bf16: return kernel_handle<CombineArgs, combine_rows<DType::bf16>>();
     case ExpertKernel::combine_fp16: return kernel_handle<CombineArgs, combine_rows<DType::fp16>>();
     case ExpertKernel::combine_any: break;

@@ -31,6 +31,7 @@ Kernel kernel_at(size_t index) {
 // Instantiates `Compile::kernel<Index>()` for this unit's share of a table of `Size` entries.
 template <class Compile, size_t Size, size_t Unit, size_t Units = kUnits>
 Kernel compile_unit(size_t position) {
+  // NOLINTNEXTLINE(*-static-initializers): only host code, with thread-safe statics, calls this
   static const auto kernels = []<size_t... Position>(std::index_sequence<Position...>) {
     return std::array{Compile::template kernel<Position * Units + Unit>()...};
   }(std::make_index_sequence<(Size - Unit + Units - 1) / Units>());

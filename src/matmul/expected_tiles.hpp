@@ -4,37 +4,50 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 
 #include "narrowcast/problem/linear.hpp"
 #include "narrowcast/tuning.hpp"
 
 namespace narrowcast::matmul {
 
-struct ExpectedTiles {
-  double matrices;  // of the weight, that are read
-  double rows;      // for each of those
-  double down;      // tiles for each of those, in each direction
-  double across;
-  double count;
+// In a skewed routing, a tenth of the experts get 40% of the rows.
+enum class Routing : uint8_t { uniform, skewed };
 
-  ExpectedTiles(const problem::Linear& problem, const LinearPlan& plan)
-      : matrices(problem.batches),
-        rows(problem.m),
-        down(std::ceil(rows / plan.tokens)),
-        across(std::ceil(static_cast<double>(problem.n) * problem.projections() / plan.channels)) {
-    if (problem.grouped) {
-      const double total = std::max(problem.segments.expected_rows, 1U);
-      // One token's experts are distinct.
-      matrices =
-          problem.segments.slots.ids != nullptr ? total : matrices * (1 - std::pow(1 - 1 / matrices, total));
-      rows = total / matrices;
-      // Counts spread by their square root, so some segments take a tile more than others.
-      const auto tiles = [&](double spread) {
-        return std::ceil(std::max(rows + spread * std::sqrt(rows), 1.0) / plan.tokens);
-      };
-      down = (tiles(-1.15) + tiles(-0.32) + tiles(0.32) + tiles(1.15)) / 4;
+struct ExpectedTiles {
+  double matrices = 0;  // of the weight, that are read
+  double count = 0;
+  double down = 0;  // the tiles that read each weight, on average
+  double rows = 0;  // in a tile, likewise
+
+  ExpectedTiles(const problem::Linear& problem, const LinearPlan& plan, Routing routing = Routing::uniform) {
+    const double experts = problem.batches;
+    const double total = problem.grouped ? std::max(problem.segments.expected_rows, 1U) : experts * problem.m;
+    if (!problem.grouped) {
+      matrices = experts;
+      count = experts * std::ceil(static_cast<double>(problem.m) / plan.tokens);
+    } else if (problem.segments.slots.ids != nullptr) {
+      matrices = count = total;  // one token's experts are distinct
+    } else if (routing == Routing::skewed && experts > 1) {
+      const double busy = std::max(std::floor(experts / 10), 1.0);
+      add(busy, 0.4 * total, plan);
+      add(experts - busy, 0.6 * total, plan);
+    } else {
+      add(experts, total, plan);
     }
-    count = matrices * down * across;
+    down = count / matrices;
+    rows = total / count;
+    count *= std::ceil(static_cast<double>(problem.n) * problem.projections() / plan.channels);
+  }
+
+ private:
+  void add(double experts, double total, const LinearPlan& plan) {
+    const double chosen = std::min(experts * (1 - std::pow(1 - 1 / experts, total)), total);
+    const double each = total / chosen;
+    matrices += chosen;
+    // Counts spread by their square root, so some segments take a tile more than others.
+    for (const double spread : {-1.15, -0.32, 0.32, 1.15})
+      count += chosen / 4 * std::ceil(std::max(each + spread * std::sqrt(each), 1.0) / plan.tokens);
   }
 };
 

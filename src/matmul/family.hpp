@@ -20,8 +20,9 @@ struct Family;
 struct Candidate {
   const Family* family = nullptr;
   LinearPlan plan{};
-  size_t instance = 0;     // in the family's own table of kernels
-  float microseconds = 0;  // the cost model's estimate
+  size_t instance = 0;       // in the family's own table of kernels
+  float microseconds = 0;    // the cost model's estimate
+  bool requantizes = false;  // it writes the problem's `requantized`
 };
 
 enum class WeightLayout : uint8_t { plain, panels };

@@ -35,7 +35,8 @@ Status families_in_use(const DeviceFacts& facts, FamilySet& usable) {
   return environment.status;
 }
 
-Status run(const Context& context, const problem::Linear& problem, const std::optional<LinearPlan>& forced) {
+Status run(const Context& context, const problem::Linear& problem, const std::optional<LinearPlan>& forced,
+           bool* requantized) {
   const DeviceFacts* facts = nullptr;
   std::vector<Candidate> all;
   NC_RETURN_IF_ERROR(find_candidates(context, problem, facts, all));
@@ -52,6 +53,7 @@ Status run(const Context& context, const problem::Linear& problem, const std::op
     }
     chosen = std::ranges::min_element(all, {}, &Candidate::microseconds);
   }
+  if (requantized != nullptr) *requantized = chosen->requantizes;
   return chosen->family->launch(context, *facts, problem, *chosen);
 }
 

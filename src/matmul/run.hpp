@@ -11,7 +11,9 @@ namespace narrowcast::matmul {
 // Fails if NARROWCAST_DISABLE names something that cannot be switched off.
 Status families_in_use(const DeviceFacts& facts, FamilySet& usable);
 
-Status run(const Context& context, const problem::Linear& problem, const std::optional<LinearPlan>& forced);
+// `requantized`, if given, gets whether the plan wrote `problem.requantized`.
+Status run(const Context& context, const problem::Linear& problem, const std::optional<LinearPlan>& forced,
+           bool* requantized);
 Status survey(const Context& context, const problem::Linear& problem, LinearSurvey& survey);
 
 }  // namespace narrowcast::matmul

@@ -39,10 +39,11 @@ Launch<kernels::SortArgs> make(const problem::Sort& problem, const DeviceFacts& 
                                          ceil_div(problem.slots, waves), facts.wave_size))});
 }
 
-Launch<kernels::SpreadScalesArgs> make(const problem::SpreadScales& problem, const DeviceFacts& facts) {
-  return launch_of(ExpertKernel::spread_scales, int64_t{problem.slots.tokens} * problem.slots.k,
-                   problem.halves == 0 ? facts.wave_size : 256,
-                   kernels::SpreadScalesArgs{.problem = problem});
+Launch<kernels::SpreadArgs> make(const problem::Spread& problem, const DeviceFacts& facts) {
+  const int64_t threads = formats::round_up(ceil_div(problem.halves, 8), facts.wave_size);
+  return launch_of(ExpertKernel::spread_tokens, int64_t{problem.slots.tokens} * problem.slots.k,
+                   std::clamp<int64_t>(threads, facts.wave_size, 256),
+                   kernels::SpreadArgs{.problem = problem});
 }
 
 Launch<kernels::CombineArgs> make(const problem::Combine& problem, const DeviceFacts& /*facts*/) {

@@ -258,8 +258,9 @@ TEST_P(Experts, WildSegmentsStayInsideTheOutput) {
   std::vector<Product> products = products_for_every_kernel(random, 40, true);
   if (is_simulated(device())) products.resize(1);
   for (Product& product : products) {
-    product.segments = {{30, -5}, {INT32_MAX, 20}, Integers(40, -1)};
-    product.segments->sources->back() = INT32_MAX;
+    Integers sources(40, -1);
+    sources.back() = INT32_MAX;
+    product.segments = {{30, -5}, {INT32_MAX, 20}, sources};
     expect_product(device(), product, PlacedProduct(Device::cpu(), product).run());
     product.segments = {{INT32_MAX, 3}, {7, INT32_MIN}};
     expect_product(device(), product, PlacedProduct(Device::cpu(), product).run());
@@ -272,12 +273,20 @@ TEST_P(Experts, WildSegmentsStayInsideTheOutput) {
 // Powers of two for scales make the first product exact, so every device quantizes the same hidden values.
 TEST_P(Experts, ALayerMatchesTheReference) {
   for (int round = 0; round < size(150, 8) && !HasFailure(); ++round) {
-    const int64_t tokens = round % 3 == 0 ? 1 : random.between(2, random.pick<int64_t>({5, size(200, 12)}));
-    const int64_t count = random.between(1, size(12, 3));
-    const int64_t h = random.pick<int64_t>({48, 50, size(400, 64), size(512, 128)});
-    const int64_t i = random.pick<int64_t>({64, 80, size(192, 33), size(232, 16)});
+    int64_t tokens = round % 3 == 0 ? 1 : random.between(2, random.pick<int64_t>({5, size(200, 12)}));
+    int64_t count = random.between(1, size(12, 3));
+    int64_t k = random.between(1, 4);
+    auto h = random.pick<int64_t>({48, 50, size(400, 64), size(512, 128)});
+    auto i = random.pick<int64_t>({64, 80, size(192, 33), size(232, 16)});
+    if (round % 8 == 1) {  // large enough that the tokens are copied to their rows
+      count = random.between(1, size(2, 1));
+      tokens = 64 * count;
+      k = 2;
+      h = random.pick<int64_t>({17, size(272, 16)});
+      i = 1024;
+    }
     const DType dtype = DType::bf16;
-    Layer layer{.routing = any_routing(tokens, count, random.between(1, 4))};
+    Layer layer{.routing = any_routing(tokens, count, k)};
     layer.x = {{{}, {tokens, h}, floats(dtype, tokens * h, 2, 1).bytes}, dtype};
     layer.weights = floats(DType::fp32, std::ssize(layer.routing.ids), 8, 0.125F);
     const Scheme w =
@@ -296,8 +305,8 @@ TEST_P(Experts, ALayerMatchesTheReference) {
         layer.down_input_scale = scales(256);
       }
     }
-    const auto weight = [&](int64_t n, int64_t k) {
-      Side side = small_integers(random, w, {count, n, k});
+    const auto weight = [&](int64_t rows, int64_t columns) {
+      Side side = small_integers(random, w, {count, rows, columns});
       side.prepacked = !layer.activations && !random.one_in(5);
       return side;
     };

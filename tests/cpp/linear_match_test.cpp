@@ -35,7 +35,10 @@ class LinearMatch : public OnDevice {
     const int64_t n = random.between(1, random.pick({10, 70, small ? 140 : 500}));
     const int64_t k = random.one_in(3) ? 128 * random.between(1, 2) : random.between(1, small ? 300 : 1300);
     grouped = random.one_in(3);
-    if (grouped) return {{m, k}, {random.between(1, small ? 3 : 6), n, k}};
+    if (grouped) {
+      const int64_t depth = random.one_in(4) ? k : formats::round_up(k, 16);
+      return {{m, depth}, {random.between(1, small ? 3 : 6), n, depth}};
+    }
     switch (random.between(0, 9)) {
       case 0: return {{2, m, k}, {n, k}};
       case 1: return {{m, k}, {2, n, k}};

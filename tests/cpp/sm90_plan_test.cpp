@@ -40,6 +40,22 @@ TEST(Sm90Plan, DecodeSplitsKAndPrefillIsPersistent) {
   }
 }
 
+TEST(Sm90Plan, ExpertsSplitKOnlyWhereTilesAreTooFewToFillTheCard) {
+  for (MadeUpProduct product : usual_products()) {
+    const auto plan_for = [&](int64_t rows, int64_t n, int64_t k) {
+      product.grouped = true;
+      product.batches = 256;
+      product.m = rows;
+      product.n = n;
+      product.k = k;
+      return name(chosen(product));
+    };
+    EXPECT_THAT(plan_for(8, 512, 7168), ::testing::MatchesRegex("narrow:32x128:[2-8]"));
+    EXPECT_EQ(plan_for(128, 7168, 256), "narrow:32x128:1");
+    EXPECT_EQ(plan_for(65536, 7168, 256), "wide:128x256:1");
+  }
+}
+
 TEST(Sm90Plan, RowsThatTmaCannotLoadGoToTheGeneralKernel) {
   for (MadeUpProduct product : usual_products()) {
     product.m = 2;

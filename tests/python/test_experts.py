@@ -72,15 +72,16 @@ def by_a_loop(layer, x, ids, weights):
 
 
 def assert_close(actual, expected, share=0.02):
-    """A hidden value at a tie may take the neighbouring code."""
-    assert ((values(actual) - expected).norm(dim=-1) <= share * expected.norm(dim=-1)).all()
-    assert (values(actual) - expected).norm() <= share * 0.75 * expected.norm()
+    """A row may be further off: if its largest hidden value rounds the other way, all its codes move."""
+    errors = (values(actual) - expected).norm(dim=-1)
+    assert (errors <= 3 * share * expected.norm(dim=-1)).all()
+    assert errors.median() <= share * expected.norm(dim=-1).median()
 
 
 def check(layer, x, ids, weights):
     y = layer(x, ids, weights)
     assert y.dtype == x.dtype
-    assert_close(y, by_a_loop(layer, x, ids, weights), 0.012 if layer.activations is None else 0.03)
+    assert_close(y, by_a_loop(layer, x, ids, weights), 0.01 if layer.activations is None else 0.02)
     return y
 
 
@@ -99,6 +100,16 @@ def test_biases_clamps_and_ungated_experts(device, pair, dtype, gated, f):
     for tokens in (1, 9):
         x, ids, weights = inputs(layer, tokens)
         check(layer, x.to(dtype), ids.long(), weights.to(dtype))
+
+
+@pytest.mark.parametrize("pair", [BLOCKS, TOKENS, ("int8_tensor", "int8_tensor"), INT4], ids=str)
+@pytest.mark.parametrize("h", [33, 256])
+def test_a_wide_layer_with_many_tokens_which_copies_them_to_their_rows(device, pair, h):
+    scales = {"input_scale": 1 / 32, "down_input_scale": 1 / 16} if pair[1] == "int8_tensor" else {}
+    layer = layer_of(pair, device, experts=2, h=h, i=1024, **scales)
+    x, ids, weights = inputs(layer, 70)
+    ids[3, 0] = -1
+    check(layer, x if scales else x * torch.arange(1, 71, device=device).to(x.dtype)[:, None], ids, weights)
 
 
 @pytest.mark.parametrize("scheme", ["fp8_tensor", "int8_tensor"])
@@ -234,6 +245,15 @@ def by_parts(layer, x, logits):
     return nc.combine(rows, segments, weights)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("i", [64, 256, 320])
+def test_quantizing_inside_the_first_product_changes_no_byte(i):
+    layer = layer_of(BLOCKS, torch.device("cuda"), i=i)
+    x, logits = randn(3000, 256, device="cuda"), randn(3000, 4, device="cuda")
+    x[1], x[2], x[3], x[4] = 0, torch.nan, x[3] * 1e-15, x[4] * 1e18
+    assert_same_bytes(whole_layer(layer, x, logits), by_parts(layer, x, logits))
+
+
 def whole_layer(layer, x, logits):
     return layer(x, *nc.route(logits, 2))
 
@@ -279,14 +299,15 @@ def test_one_captured_graph_serves_every_routing_and_reloaded_weights(pair, toke
 
 
 @pytest.mark.gpu
-def test_the_workspace_is_as_stated():
-    layer = layer_of(BLOCKS, torch.device("cuda"), experts=64, h=1024, i=512)
+@pytest.mark.parametrize(("e", "i", "input_rows"), [(64, 512, 100), (4, 1024, 400)])
+def test_the_workspace_is_as_stated(e, i, input_rows):
+    layer = layer_of(BLOCKS, torch.device("cuda"), experts=e, h=1024, i=i)
     call = inputs(layer, 100, 4)
     out = torch.empty_like(call[0])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     layer(*call, out=out)
-    stated = 8 * (64 + 400) + (100 * 1024 + 400 * 512) * (1 + 4 / 128) + 400 * 1024 * 2
+    stated = 8 * (e + 400) + (input_rows * 1024 + 400 * i) * (1 + 4 / 128) + 400 * 1024 * 2
     assert stated <= torch.cuda.max_memory_allocated() - before <= stated + 4096
 
 

@@ -64,4 +64,36 @@ NC_DEVICE float load_global_scale(const problem::Array& array) {
   return array ? load<float>(array.data) : 1.0F;
 }
 
+// Several of an array's 16- or 32-bit floats, whose loads are all in flight until the first `get`.
+template <int N>
+class PendingFloats {
+ public:
+  template <class Index>
+  NC_DEVICE PendingFloats(const problem::Array& array, bool wanted, float otherwise, Index index)
+      : dtype_(array && wanted ? array.dtype : DType::fp32) {
+    NC_UNROLL
+    for (uint32_t& bits : bits_) bits = formats::bits_of(otherwise);
+    if (!array || !wanted) return;
+    if (dtype_ == DType::fp32) {
+      load_each<uint32_t>(array, index);
+    } else {
+      load_each<uint16_t>(array, index);
+    }
+  }
+
+  NC_DEVICE float get(int i) const {
+    return dtype_ == DType::fp32 ? formats::float_of(bits_[i]) : widen_pair(dtype_, bits_[i]).low;
+  }
+
+ private:
+  template <class T, class Index>
+  NC_DEVICE void load_each(const problem::Array& array, Index index) {
+    NC_UNROLL
+    for (int i = 0; i < N; ++i) bits_[i] = load<T>(reinterpret_cast<const T*>(array.data) + index(i));
+  }
+
+  DType dtype_;
+  uint32_t bits_[N];
+};
+
 }  // namespace narrowcast::device

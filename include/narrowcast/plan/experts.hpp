@@ -9,7 +9,7 @@ namespace narrowcast::plan {
 
 Launch<kernels::RouteArgs> make(const problem::Route& problem, const DeviceFacts& facts);
 Launch<kernels::SortArgs> make(const problem::Sort& problem, const DeviceFacts& facts);
-Launch<kernels::SpreadScalesArgs> make(const problem::SpreadScales& problem, const DeviceFacts& facts);
+Launch<kernels::SpreadArgs> make(const problem::Spread& problem, const DeviceFacts& facts);
 Launch<kernels::CombineArgs> make(const problem::Combine& problem, const DeviceFacts& facts);
 
 }  // namespace narrowcast::plan

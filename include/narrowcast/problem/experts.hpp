@@ -59,14 +59,16 @@ struct Combine {
   DType out_dtype = DType::fp32;
 };
 
-// Gives each row its expert's static scale and, if there is an `x`, a copy of its token to quantize by it.
-struct SpreadScales {
+// Gives each slot's row a copy of its token, and of that token's scales or its expert's. Either may be empty.
+struct Spread {
   SlotRows slots{};
-  const float* expert_scales = nullptr;
-  float* row_scales = nullptr;
-  Matrix x{};
+  Matrix tokens{};
   Matrix rows{};
-  uint32_t halves = 0;  // in a row of `x`, which is copied as 16-bit words
+  uint32_t halves = 0;  // in a token, which is copied as 16-bit words
+  const float* scales = nullptr;
+  float* row_scales = nullptr;
+  uint32_t scales_per_row = 0;
+  bool scales_by_expert = false;
 };
 
 }  // namespace narrowcast::problem

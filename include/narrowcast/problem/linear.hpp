@@ -91,6 +91,12 @@ struct ChannelValues {
   float value = 0;
 };
 
+// The output as fp8_group128, with row-major scales. A kernel that can, writes this in place of the output.
+struct Requantized {
+  Matrix codes{};
+  float* scales = nullptr;
+};
+
 // `batches` products of [m, k] activations and [n, k] weights. A token is a row of the activations, and a
 // channel is a row of the weight, which makes it a column of the output.
 // In a grouped product the batches are experts, which share one matrix of activations and the m rows of
@@ -113,6 +119,7 @@ struct Linear {
   SwiGlu swiglu{};
   bool grouped = false;
   Segments segments{};
+  Requantized requantized{};
 
   NC_INLINE constexpr bool empty() const { return batches == 0 || m == 0 || n == 0; }
   NC_INLINE constexpr uint32_t projections() const { return gated ? 2 : 1; }

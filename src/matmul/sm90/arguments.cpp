@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "plan/quantize_args.hpp"
+
 namespace narrowcast::matmul::sm90 {
 namespace {
 
@@ -95,12 +97,21 @@ void add_grouped_arguments(const problem::Linear& problem, const Instance& insta
   const uint32_t resident = facts.multiprocessors * (instance.split_k ? 2 : 1);
   args.clusters = args.cluster > 1 ? args.grouped.limit : std::min(args.grouped.limit, resident);
   launch.blocks = args.clusters * args.cluster;
+  const uint32_t rows = problem.segments.input_rows;
+  if (problem.segments.sources == nullptr)
+    launch.a = boxed(operand_map(problem, problem.a, rows), kStep, std::min(kernels::sm90::kTokenRun, rows));
   if (instance.weight_only()) return;
   const uint32_t channels = std::min<uint32_t>(instance.channels / 2, problem.n);
   for (uint32_t i = 0; i < problem.projections(); ++i)
     launch.w[i] = boxed(operand_map(problem, problem.w[i], problem.n), kStep, channels);
   args.stage_bytes = channels * kStep;
-  if (!instance.split_k) launch.out = subtile_map(problem, instance);
+  if (args.problem.requantized.scales != nullptr) {
+    launch.out =
+        boxed(clippable(map_of(problem.requantized.codes, problem.n, problem.m, 1, 0)), 128, kSubtileRows);
+    args.scale_rule = plan::quantize_args({.scheme = presets::fp8_group128}).rule;
+  } else if (!instance.split_k) {
+    launch.out = subtile_map(problem, instance);
+  }
 }
 
 }  // namespace
@@ -154,6 +165,7 @@ Launch make_launch(const problem::Linear& problem, const Candidate& candidate, s
   Launch launch;
   kernels::sm90::Args& args = launch.args;
   args.problem = problem;
+  if (!candidate.requantizes) args.problem.requantized = {};
   if (!problem.gated) args.problem.w[1] = problem.w[0];
   args.steps = step_count(problem, instance);
   args.cluster = plan.cluster;

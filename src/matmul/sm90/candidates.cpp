@@ -17,10 +17,11 @@ constexpr uint32_t kInt32Steps = 1024;
 
 constexpr uint32_t kMostSplitTiles = 2048;
 
-// The grouped kernels' loaders take 16-byte vectors too, and count a row's bytes in 32 bits.
+// The grouped kernels gather whole vectors of 16 bytes, and count a row's bytes in 32 bits.
 bool loads(const problem::Linear& problem, const Operand& operand, uint32_t rows) {
   return tma_takes(operand_map(problem, operand, rows)) &&
-         (!problem.grouped || operand.data.row_bytes < INT32_MAX);
+         (!problem.grouped ||
+          (operand.data.row_bytes < INT32_MAX && problem.k % (128 / operand.bits()) == 0));
 }
 
 uint32_t input_rows(const problem::Linear& problem) {
@@ -79,7 +80,7 @@ bool grouped_kernels_suit(const problem::Linear& problem) {
 
 bool epilogue_suits(const problem::Linear& problem, const Instance& instance) {
   // A tile of one panel cannot be half gate and half up projection.
-  if (instance.split_k)
+  if (instance.split_k && !(instance.grouped && instance.weight_only()))
     return !(instance.weight_only() && problem.gated && instance.channels == formats::kPanelRows);
   const TensorMapSpec out = output_map(problem);
   if (instance.weight_only()) {
@@ -90,6 +91,11 @@ bool epilogue_suits(const problem::Linear& problem, const Instance& instance) {
   // TMA clips a store at a multiple of 16 bytes, and would write past a row that ends between two.
   return tma_takes(out) && out.sizes[0] % 16 == 0 && problem.out_dtype != DType::e4m3fnuz &&
          (!problem.gated || std::has_single_bit<uint32_t>(instance.channels));
+}
+
+bool requantizes(const problem::Linear& problem, const Instance& instance) {
+  return problem.requantized.scales != nullptr && instance.promotion == Promotion::tile_scaled &&
+         !instance.split_k && problem.gated && problem.out_dtype == DType::bf16 && problem.n % 64 == 0;
 }
 
 uint32_t largest_cluster(const problem::Linear& problem, const Instance& instance) {
@@ -120,7 +126,10 @@ void add_candidates(const problem::Linear& problem, const DeviceFacts& /*facts*/
     for (const int cluster : {1, 2, 3, 4, 6, 8}) {
       plan.cluster = cluster;
       if (std::cmp_less_equal(cluster, largest_cluster(problem, instance)))
-        all.push_back({&kFamily, plan, index});
+        all.push_back({.family = &kFamily,
+                       .plan = plan,
+                       .instance = index,
+                       .requantizes = requantizes(problem, instance)});
     }
   }
 }

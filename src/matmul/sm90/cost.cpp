@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "matmul/expected_tiles.hpp"
 #include "matmul/sm90/arguments.hpp"
 
 namespace narrowcast::matmul::sm90 {
@@ -50,6 +49,23 @@ constexpr Costs kEightBitWeights{.step_by_area = 0.32,
                                  .split_k_epilogue_by_area = 8.0,
                                  .crowding = 0.02,
                                  .l2_bytes_per_microsecond = 7.2e6};
+constexpr Costs kGroupedEightBits{.step_by_area = 0.13,
+                                  .step_by_channels = 0.34,
+                                  .start = 5.6,
+                                  .persistent_start = 1.8,
+                                  .persistent_epilogue_by_area = 0.07,
+                                  .split_k_epilogue_by_area = 1.9,
+                                  .reduction = 2.8,
+                                  .idle_by_repeats = 0.6};
+constexpr Costs kGroupedWeights{.step_by_area = 0.53,
+                                .step_by_channels = 0.22,
+                                .step_latency = 0.16,
+                                .start = 4,
+                                .persistent_start = 1.1,
+                                .persistent_epilogue_by_area = 0.35,
+                                .split_k_epilogue_by_area = 2.6,
+                                .reduction = 2.4,
+                                .idle_by_repeats = 0.1};
 
 // The largest, and a little more where another comes close.
 double soft_maximum(double a, double b, double c) {
@@ -57,24 +73,21 @@ double soft_maximum(double a, double b, double c) {
   return std::sqrt(std::sqrt(std::sqrt(eighth_power(a) + eighth_power(b) + eighth_power(c))));
 }
 
-}  // namespace
-
-const Costs& costs_for(const problem::Linear& problem) {
-  if (problem.a.quantized()) return kEightBits;
-  return problem.w[0].bits() == 4 ? kFourBitWeights : kEightBitWeights;
+double usable_multiprocessors(const LinearPlan& plan, const DeviceFacts& facts) {
+  return facts.multiprocessors *
+         (1 - (plan.cluster > 2 ? kIdleShare : 0) - (plan.cluster > 4 ? kIdleShare : 0));
 }
 
-double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,
-                    const Costs& costs) {
+double dense_microseconds(const problem::Linear& problem, const Candidate& candidate,
+                          const DeviceFacts& facts, const Costs& costs) {
   const LinearPlan& plan = candidate.plan;
   const Instance& instance = kInstances[candidate.instance];
   const bool split_k = instance.split_k;
   const kernels::DenseSchedule schedule = schedule_of(problem, plan);
 
   // The busiest multiprocessor has this many blocks, or tiles. Small blocks run two at a time.
-  const double usable =
-      facts.multiprocessors * (1 - (plan.cluster > 2 ? kIdleShare : 0) - (plan.cluster > 4 ? kIdleShare : 0));
-  const double blocks = std::ceil(static_cast<double>(schedule.count) * plan.cluster / usable);
+  const double blocks =
+      std::ceil(static_cast<double>(schedule.count) * plan.cluster / usable_multiprocessors(plan, facts));
   const double rounds = split_k && plan.tokens <= 32 ? std::ceil(blocks / 2) : blocks;
   const uint32_t depth = std::max(instance.depth(), kStep);
   const double steps =
@@ -107,27 +120,45 @@ double microseconds(const problem::Linear& problem, const Candidate& candidate, 
 }
 
 double grouped_microseconds(const problem::Linear& problem, const Candidate& candidate,
-                            const DeviceFacts& facts) {
+                            const DeviceFacts& facts, const Costs& costs, Routing routing) {
   const LinearPlan& plan = candidate.plan;
   const Instance& instance = kInstances[candidate.instance];
-  const ExpectedTiles tiles(problem, plan);
-  const double steps = static_cast<double>(ceil_div(ceil_div(problem.k, kStep), plan.cluster));
-  const double usable =
-      facts.multiprocessors * (1 - (plan.cluster > 2 ? kIdleShare : 0) - (plan.cluster > 4 ? kIdleShare : 0));
-  const double blocks = std::ceil(tiles.count * plan.cluster / usable);
-  const double rows = tiles.rows / tiles.down;
-  double work = 0;
-  if (instance.split_k) {
-    work = steps * (blocks * 0.24 + std::ceil(blocks / 2) * 0.08) + blocks * (plan.cluster > 1 ? 1.2 : 0.2);
-  } else {
-    const double step = instance.weight_only() ? std::max(0.7, 1.5 * (rows + 8) / 128)
-                        : rows > 64            ? 0.8
-                                               : 0.6;
-    work = blocks * (steps * step + 1);
-  }
+  const ExpectedTiles tiles(problem, plan, routing);
+  const double blocks = std::ceil(tiles.count * plan.cluster / usable_multiprocessors(plan, facts));
+  const double rounds = instance.split_k ? std::ceil(blocks / 2) : blocks;
+  const auto steps = static_cast<double>(ceil_div(ceil_div(problem.k, kStep), plan.cluster));
+
+  // The MMAs take the live rows in whole granules, and at least a quarter of the tile.
+  const double granule = 1 << grouped_schedule_of(problem, instance).log2_granule;
+  const double tokens = std::clamp<double>(tiles.rows + granule / 2, plan.tokens / 4.0, plan.tokens) / 128;
+  const double channels = plan.channels / 128.0;
+  const double step = (costs.step_by_area * tokens + costs.step_by_channels) * channels;
+  const double by_area =
+      instance.split_k ? costs.split_k_epilogue_by_area : costs.persistent_epilogue_by_area;
+  // Where clusters split K, each round of blocks is launched anew.
+  const double work =
+      steps * (blocks * step + rounds * costs.step_latency) +
+      blocks * (by_area * tokens * channels + (instance.split_k ? 0 : costs.persistent_start)) +
+      (plan.cluster > 1 ? rounds * costs.reduction : 0);
   const double bytes =
       tiles.matrices * problem.projections() * problem.n * problem.k * problem.w[0].bits() / 8;
-  return 3 + soft_maximum(work, bytes / kMemoryBytesPerMicrosecond, 0);
+  // Memory idles while a segment's further tiles read its weights from the cache.
+  const double idle = costs.idle_by_repeats * work * (1 - 1 / tiles.down);
+  return costs.start + soft_maximum(work, bytes / kMemoryBytesPerMicrosecond + idle, 0);
+}
+
+}  // namespace
+
+const Costs& costs_for(const problem::Linear& problem) {
+  if (problem.grouped) return problem.a.quantized() ? kGroupedEightBits : kGroupedWeights;
+  if (problem.a.quantized()) return kEightBits;
+  return problem.w[0].bits() == 4 ? kFourBitWeights : kEightBitWeights;
+}
+
+double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,
+                    const Costs& costs, Routing routing) {
+  return problem.grouped ? grouped_microseconds(problem, candidate, facts, costs, routing)
+                         : dense_microseconds(problem, candidate, facts, costs);
 }
 
 }  // namespace narrowcast::matmul::sm90

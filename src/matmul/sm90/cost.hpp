@@ -1,6 +1,7 @@
 // The sm90 family's cost model. bench/sm90/fit_costs.cpp fits its constants to measured times.
 #pragma once
 
+#include "matmul/expected_tiles.hpp"
 #include "matmul/family.hpp"
 
 namespace narrowcast::matmul::sm90 {
@@ -21,15 +22,14 @@ struct Costs {
   double unsplit = 0;    // small blocks may land two on a multiprocessor while others have none
   double oversize = 1;   // a factor, for a split-K tile that its tokens do not half fill
   double l2_bytes_per_microsecond = 0;
+  double idle_by_repeats = 0;  // a share of the time of a grouped product's tiles that read weights again
 };
 
-// There is a set for 8-bit operands, one for 4-bit weights and one for 8-bit weights.
+// There is a set for 8-bit operands, one for 4-bit weights and one for 8-bit weights. Grouped products have
+// one for 8-bit operands, and one for any weight-only product.
 const Costs& costs_for(const problem::Linear& problem);
 
 double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,
-                    const Costs& costs);
-
-double grouped_microseconds(const problem::Linear& problem, const Candidate& candidate,
-                            const DeviceFacts& facts);
+                    const Costs& costs, Routing routing = Routing::uniform);
 
 }  // namespace narrowcast::matmul::sm90

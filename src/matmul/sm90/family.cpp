@@ -9,8 +9,11 @@ namespace {
 
 double fitted_microseconds(const problem::Linear& problem, const Candidate& candidate,
                            const DeviceFacts& facts) {
-  if (problem.grouped) return grouped_microseconds(problem, candidate, facts);
-  return microseconds(problem, candidate, facts, costs_for(problem));
+  const auto time = [&](Routing routing) {
+    return microseconds(problem, candidate, facts, costs_for(problem), routing);
+  };
+  // Real routers favour some experts, so a plan must suit both kinds.
+  return problem.grouped ? (time(Routing::uniform) + time(Routing::skewed)) / 2 : time(Routing::uniform);
 }
 
 WeightLayout weight_layout(const Scheme& scheme, bool has_offset) {

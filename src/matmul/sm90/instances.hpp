@@ -117,11 +117,8 @@ constexpr void for_each_grouped_instance(Add add) {
     const bool four_bits = formats::is_packed(format);
     if (decoding == Decoding::hif8) continue;
     for (const DType values : {DType::bf16, DType::fp16}) {
-      add_both({.format = format, .decoding = decoding, .values = values},
-               format == Format::e2m1 ? 5
-               : four_bits            ? 4
-                                      : 3,
-               four_bits ? 7 : 6);
+      add_both({.format = format, .decoding = decoding, .values = values}, four_bits ? 5 : 3,
+               four_bits ? 7 : 5);
     }
   }
 }

@@ -46,6 +46,9 @@ NC_DEVICE void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
+// A barrier for two warps. There are up to 14 pairs.
+NC_DEVICE void sync_pair(uint32_t pair) { asm volatile("bar.sync %0, 64;" ::"r"(pair + 2) : "memory"); }
+
 NC_DEVICE uint32_t cluster_rank() {
   uint32_t rank = 0;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

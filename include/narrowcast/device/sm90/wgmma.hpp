@@ -17,9 +17,12 @@ using Accumulator = uint32_t[Columns / 2];
 // Rows of 128 bytes as TMA swizzles them, from a multiple of 1024.
 class SharedRows {
  public:
-  NC_DEVICE explicit SharedRows(const void* first) : sixteenths_((shared_address(first) & 0x3FFFF) / 16) {}
+  NC_DEVICE explicit SharedRows(const void* first)
+      : sixteenths_((shared_address(first) & kInBlock) / 16), block_(shared_address(first) & ~kInBlock) {}
 
   NC_DEVICE void move(int bytes) { sixteenths_ += bytes / 16; }
+
+  NC_DEVICE uint32_t address() const { return block_ + sixteenths_ * 16; }
 
   NC_DEVICE uint64_t descriptor(uint32_t byte) const {
     constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
@@ -27,7 +30,11 @@ class SharedRows {
   }
 
  private:
+  // An address's higher bits name the block in its cluster. A descriptor has no room for them.
+  static constexpr uint32_t kInBlock = 0x3FFFF;
+
   uint32_t sixteenths_;
+  uint32_t block_;
 };
 
 // Keeps the compiler from moving a register's other uses across this point.

@@ -9,7 +9,7 @@
 
 namespace narrowcast::kernels {
 
-enum class ExpertKernel : uint8_t { route, sort, spread_scales, combine_any, combine_bf16, combine_fp16 };
+enum class ExpertKernel : uint8_t { route, sort, spread_tokens, combine_any, combine_bf16, combine_fp16 };
 
 inline constexpr uint32_t kCombineThreads = 128;
 inline constexpr uint32_t kCombineWidth = 8;  // the columns of a thread
@@ -26,9 +26,9 @@ struct SortArgs {
   uint32_t slots_per_wave = 0;  // a multiple of the wave's size
 };
 
-struct SpreadScalesArgs {
+struct SpreadArgs {
   Grid grid{};
-  problem::SpreadScales problem{};
+  problem::Spread problem{};
 };
 
 struct CombineArgs {

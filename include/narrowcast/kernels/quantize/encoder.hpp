@@ -52,6 +52,12 @@ class Encoder {
     }
   }
 
+  NC_DEVICE uint64_t encode(const Chunk& chunk) const {
+    if (ordinary_) [[likely]]
+      return encode_ordinary(chunk);
+    return scale_.blank ? 0 : encode_any(chunk);
+  }
+
  private:
   static constexpr int kChunks = R::kWidth / kChunk;
 
@@ -74,13 +80,8 @@ class Encoder {
   NC_DEVICE void store_ragged(const PackOf<R>* packs, const Slot* slots) const {
     NC_UNROLL
     for (int i = 0; i < N; ++i) {
-      uint64_t codes = 0;
-      if (ordinary_) [[likely]] {
-        codes = encode_ordinary(packs[i].chunk(0));
-      } else if (!scale_.blank) {
-        codes = encode_any(packs[i].chunk(0));
-      }
-      store_run_of_codes(slots[i].codes, codes, slots[i].count, slots[i].column, columns_);
+      store_run_of_codes(slots[i].codes, encode(packs[i].chunk(0)), slots[i].count, slots[i].column,
+                         columns_);
     }
   }
 

@@ -6,6 +6,7 @@
 #include "narrowcast/kernels/matmul/schedule/dense.hpp"
 #include "narrowcast/kernels/matmul/schedule/grouped.hpp"
 #include "narrowcast/kernels/matmul/weights/arguments.hpp"
+#include "narrowcast/kernels/quantize/arguments.hpp"
 #include "narrowcast/problem/linear.hpp"
 
 namespace narrowcast::kernels::sm90 {
@@ -15,6 +16,9 @@ inline constexpr uint32_t kStep = 128;
 
 // Block scales are fetched for this many steps at a time.
 inline constexpr uint32_t kScaleSteps = 8;
+
+// A grouped kernel loads tokens in runs of this many rows.
+inline constexpr uint32_t kTokenRun = 32;
 
 // Whether TMA brings the activations' block scales, and which way they lie in memory.
 enum class ScaleBox : uint8_t { none, by_token, by_step };
@@ -74,6 +78,7 @@ struct Args {
   uint32_t group_offset_bytes = 0;
   const float* weight_sums = nullptr;
   problem::Linear problem{};  // without a gate w[1] repeats w[0], so it serves any tile's second half
+  ScaleRule scale_rule{};     // for `problem.requantized`, which is absent unless the kernel writes it
 };
 
 // TMA clips a store only at the edge of its tensor, but the rows after a tile's live ones may be another

@@ -24,13 +24,13 @@ struct AccumulatorLayout {
   }
   NC_DEVICE uint32_t warp_row(int chunk) const { return chunk_row(chunk) + warp % 4 * 16; }
   NC_DEVICE uint32_t column(int sum) const { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; }
-  NC_DEVICE uint32_t panel(int chunk = 0) const { return warp / 4 % (C::kChannels / 64) + 2 * chunk; }
+  NC_DEVICE uint32_t panel() const { return warp / 4 % (C::kChannels / 64); }
   NC_DEVICE uint32_t slice() const { return warp / 4 / (C::kConsumers / hw::kWarpgroupThreads / C::kSlices); }
 
   // Prepacking makes a thread's two rows neighbours.
   NC_DEVICE uint32_t row(int chunk, int sum) const {
     if constexpr (C::kWeightOnly) {
-      return panel(chunk) * 64 + warp % 4 * 16 + lane / 4 * 2 + sum / 2 % 2;
+      return panel() * 64 + warp % 4 * 16 + lane / 4 * 2 + sum / 2 % 2;
     } else {
       return warp_row(chunk) + lane / 4 + sum / 2 % 2 * 8;
     }

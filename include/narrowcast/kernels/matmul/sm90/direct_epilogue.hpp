@@ -5,40 +5,49 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "narrowcast/kernels/matmul/epilogue/value.hpp"
+#include "narrowcast/kernels/matmul/epilogue/store.hpp"
 #include "narrowcast/kernels/matmul/sm90/consumer.hpp"
 
 namespace narrowcast::kernels::sm90 {
 
+// In a grouped kernel, a warp of the up projection passes its values to the gate's warp, this many a lane at
+// a time.
+inline constexpr int kExchangedValues = 16;
+
 template <class C>
 class DirectEpilogue {
-  static constexpr int kValues = 32;
+  static constexpr int kValues = C::kGrouped ? kExchangedValues : 32;
   static constexpr int kSubtiles = C::kColumns / 2 / kValues;
+  static constexpr uint32_t kPairs = C::kConsumers / 64;  // of warps
   using Subtile = float[kValues];
 
  public:
-  NC_DEVICE DirectEpilogue(C::Storage& /*storage*/, const Args& args, const AccumulatorLayout<C>& layout)
-      : problem_(args.problem), layout_(layout) {}
+  NC_DEVICE DirectEpilogue(C::Storage& storage, const Args& args, const AccumulatorLayout<C>& layout)
+      : storage_(storage), problem_(args.problem), layout_(layout) {}
 
-  // With a gate, the second chunk is the up projection.
   template <class Scales>
   NC_DEVICE void write(const Tile& tile, Scales& scales, const Sums<C>& sums) {
-    constexpr bool kMayGate = C::kChunks == 2;
-    const int end = kMayGate && !problem_.gated ? 2 * kSubtiles : kSubtiles;
+    const int end = C::kGrouped ? static_cast<int>(tile.rows - 1) / (2 * kValues) + 1 : kSubtiles;
     // The loop stays rolled, or the activations and output types would crowd the main loop out of the cache.
     NC_NO_UNROLL
-    for (int index = 0; index < end; ++index) {
-      if (C::kGrouped && index % kSubtiles * 2 * kValues >= tile.rows) continue;
+    for (int index = 0; index < formats::smaller(end, kSubtiles); ++index) {
+      if constexpr (C::kGrouped) hw::pin(layout_.lane);  // there are no registers to keep addresses in
+      const ScaleAndBias channels[]{scales.channel.load(layout_.row(0, 0)),
+                                    scales.channel.load(layout_.row(0, 2))};
+      const uint32_t channel = tile.channel + layout_.row(0, 0);
       Subtile subtile;
-      finish_values<kMayGate, false>(
+      project<0>(sums, index, channels, subtile);
+      if constexpr (C::kGrouped) {
+        if (problem_.gated) exchange(subtile);
+        if (problem_.gated && layout_.warp >= kPairs) continue;
+      }
+      finish_values<C::kGrouped, false>(
           problem_, subtile,
           [&](auto up, Subtile& values) {
-            constexpr int kUp = decltype(up)::value ? kSubtiles : 0;
-            project<kUp>(sums, index + kUp, scales, values);
+            if constexpr (decltype(up)::value) read_up(values);
           },
           nullptr);
-      const uint32_t channel = tile.channel + layout_.row(kMayGate ? index / kSubtiles : 0, 0);
-      const uint32_t token = layout_.column(index % kSubtiles * kValues);
+      const uint32_t token = layout_.column(index * kValues);
       const int tokens = channel < problem_.n ? static_cast<int>(tile.rows - token) : 0;
       std::byte* to =
           problem_.out.at(tile.output_row + token, uint64_t{channel} * size_of(problem_.out_dtype));
@@ -56,36 +65,56 @@ class DirectEpilogue {
 
  private:
   // Registers can be indexed only by constants, so each subtile has a branch.
-  template <int First, class Scales>
-  NC_DEVICE void project(const Sums<C>& sums, int index, Scales& scales, Subtile& subtile) const {
-    if constexpr (First + 1 < C::kChunks * kSubtiles) {
-      if (index != First) return project<First + 1>(sums, index, scales, subtile);
+  template <int First>
+  NC_DEVICE void project(const Sums<C>& sums, int index, const ScaleAndBias (&channels)[2],
+                         Subtile& subtile) const {
+    if constexpr (First + 1 < kSubtiles) {
+      if (index != First) return project<First + 1>(sums, index, channels, subtile);
     }
-    constexpr int kChunk = First / kSubtiles;
-    const ScaleAndBias channels[]{scales.channel.load(layout_.row(kChunk, 0)),
-                                  scales.channel.load(layout_.row(kChunk, 2))};
     NC_UNROLL
     for (int i = 0; i < kValues; ++i)
-      subtile[i] = scaled_and_biased(sums[kChunk][First % kSubtiles * kValues + i], 1, channels[i / 2 % 2]);
+      subtile[i] = scaled_and_biased(sums[0][First * kValues + i], 1, channels[i / 2 % 2]);
   }
 
+  NC_DEVICE Float4& exchanged(int i) const {
+    return reinterpret_cast<Float4*>(
+        storage_.buffer)[(layout_.warp % kPairs * kValues + i) / 4 * 32 + layout_.lane];
+  }
+
+  // The first barrier waits until the gate's warp has read the subtile before.
+  NC_DEVICE void exchange(const Subtile& subtile) const {
+    hw::sync_pair(layout_.warp % kPairs);
+    NC_UNROLL
+    for (int i = 0; i < kValues; i += 4) {
+      if (layout_.warp >= kPairs)
+        exchanged(i) = {{subtile[i], subtile[i + 1], subtile[i + 2], subtile[i + 3]}};
+    }
+    hw::sync_pair(layout_.warp % kPairs);
+  }
+
+  NC_DEVICE void read_up(Subtile& values) const {
+    NC_UNROLL
+    for (int i = 0; i < kValues; ++i) values[i] = exchanged(i / 4 * 4).value[i % 4];
+  }
+
+  // `to` is for the first of this thread's `tokens`, which come in pairs that are 8 apart.
   template <DType T>
   NC_DEVICE void store(const Subtile& subtile, std::byte* to, int tokens) const {
     NC_UNROLL
     for (int i = 0; i < kValues / 2; ++i) {
-      const int token = i / 2 * 8 + i % 2;
       const float low = subtile[i / 2 * 4 + i % 2];
       const float high = subtile[i / 2 * 4 + i % 2 + 2];
-      if (token >= tokens) continue;
+      const bool live = i / 2 * 8 + i % 2 < tokens;
       if constexpr (T == DType::fp32) {
-        device::store(to + token * problem_.out.row_bytes,
-                      device::Words<2>{{formats::bits_of(low), formats::bits_of(high)}});
+        if (live) device::store(to, device::Words<2>{{formats::bits_of(low), formats::bits_of(high)}});
       } else {
-        device::store(to + token * problem_.out.row_bytes, device::pack_halves<T>(low, high));
+        hw::store_word(to, device::pack_halves<T>(low, high), live);
       }
+      to += (i % 2 == 0 ? 1 : 7) * problem_.out.row_bytes;
     }
   }
 
+  C::Storage& storage_;
   const problem::Linear& problem_;
   AccumulatorLayout<C> layout_;
 };

@@ -22,9 +22,10 @@ class TmaEpilogue {
   // A chunk has two subtiles. The up projection is the gate's other subtile, or the chunk beside the gate.
   static constexpr int kToUp = C::kChunksAcross ? 2 : 1;
   static constexpr int kGateStride = C::kChunksAcross ? 1 : 2;
-  using Subtile = float[kValues];
 
  public:
+  using Subtile = float[kValues];
+
   NC_DEVICE TmaEpilogue(C::Storage& storage, const Args& args, const AccumulatorLayout<C>& layout)
       : storage_(storage), args_(args), layout_(layout) {}
 
@@ -35,27 +36,38 @@ class TmaEpilogue {
     // The loop stays rolled, or the activations and output types would crowd the main loop out of the cache.
     NC_NO_UNROLL
     for (int index = 0; index < end; index += problem.gated ? kGateStride : 1) {
-      // Without this, the addresses below are worked out before the main loop, which has no registers to keep
-      // them.
-      hw::pin(layout_.lane);
-      const uint32_t column = column_of(index);
       Subtile subtile;
-      finish_values<true, !C::kGrouped>(
-          problem, subtile,
-          [&](auto up, Subtile& values) {
-            constexpr bool kUp = decltype(up)::value;
-            project<kUp * kToUp, kUp ? kGateStride : 1>(sums, index + kUp * kToUp, scales, values);
-          },
-          [&](int i) { return scales.output.load(column + layout_.column(i)); });
+      finish(index, scales, sums, subtile);
       const auto [clipped_row, row] = output_origin(tile, layout_.warp_row(index / 2));
-      store(subtile, {(tile.channel + column) * size_of(problem.out_dtype), clipped_row, row});
+      store(subtile, {(tile.channel + column_of(index)) * size_of(problem.out_dtype), clipped_row, row});
     }
   }
 
   // Shared memory must outlive the stores that read it.
   NC_DEVICE void drain() { hw::wait_for_stores<0>(); }
 
- private:
+ protected:
+  template <class Scales>
+  NC_DEVICE void finish(int index, Scales& scales, const Sums<C>& sums, Subtile& subtile) {
+    // Without this, the addresses below are worked out before the main loop, which has no registers to keep
+    // them.
+    hw::pin(layout_.lane);
+    finish_values<true, !C::kGrouped>(
+        args_.problem, subtile,
+        [&](auto up, Subtile& values) {
+          constexpr bool kUp = decltype(up)::value;
+          project<kUp * kToUp, kUp ? kGateStride : 1>(sums, index + kUp * kToUp, scales, values);
+        },
+        [&](int i) { return scales.output.load(column_of(index) + layout_.column(i)); });
+  }
+
+  // The warp's next buffer, once TMA has read what it held.
+  NC_DEVICE std::byte* free_buffer() {
+    hw::wait_for_stores<C::kStoreBuffers - 1>();
+    hw::sync_warp();
+    return storage_.subtiles[layout_.warp * C::kStoreBuffers + next_buffer_ % C::kStoreBuffers];
+  }
+
   static NC_INLINE constexpr uint32_t column_of(int index) {
     return (C::kChunksAcross ? index / 2 * C::kColumns : 0) + index % 2 * kSecondColumn;
   }
@@ -97,10 +109,8 @@ class TmaEpilogue {
 
   template <class Fill>
   NC_DEVICE void send(hw::BoxOrigin at, Fill fill) {
-    std::byte* buffer =
-        storage_.subtiles[layout_.warp * C::kStoreBuffers + next_buffer_++ % C::kStoreBuffers];
-    hw::wait_for_stores<C::kStoreBuffers - 1>();
-    hw::sync_warp();
+    std::byte* buffer = free_buffer();
+    ++next_buffer_;
     fill(buffer);
     hw::fence_for_async_reads();
     hw::sync_warp();

@@ -25,14 +25,14 @@ struct WeightOnlyShape {
   static constexpr int kColumns = Tokens;
   static constexpr int kStages = Stages;
 
-  // A warpgroup takes one slice of each stage's units. It takes one panel, or two in the widest tile.
-  static constexpr int kChunks = Channels > 128 ? 2 : 1;
+  // A warpgroup takes one panel, and one slice of each stage's units.
+  static constexpr int kChunks = 1;
   static constexpr int kPanels = Channels / formats::kPanelRows;
   static constexpr int kSlices = Slices;
   static constexpr int kSliceUnits = SplitK ? 2 : 1;
   static constexpr uint32_t kStageUnits = kSliceUnits * Slices;
   static constexpr uint32_t kDepth = kStageUnits * formats::kUnitColumns;
-  static constexpr uint32_t kConsumers = kPanels / kChunks * Slices * hw::kWarpgroupThreads;
+  static constexpr uint32_t kConsumers = kPanels * Slices * hw::kWarpgroupThreads;
 
   static constexpr DecodingFacts kFacts = facts_of(D);
   static constexpr uint32_t kUnitBytes = 4 * formats::UnitOrder{kFacts.format}.words();

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "narrowcast/device/sm90/copy.hpp"
 #include "narrowcast/device/sm90/wgmma.hpp"
 #include "narrowcast/kernels/matmul/sm90/consumer.hpp"
 #include "narrowcast/kernels/matmul/weights/group_scales.hpp"
@@ -13,7 +14,6 @@ namespace narrowcast::kernels::sm90 {
 template <class C>
 class WeightOnlyLoop {
   static constexpr int kPairs = formats::UnitOrder{C::kFacts.format}.pairs();
-  static constexpr int kChunkBytes = 2 * sizeof(typename C::Panel);
   using Accumulator = hw::Accumulator<C::kColumns>;
   using Weights = uint32_t[16];
 
@@ -30,55 +30,48 @@ class WeightOnlyLoop {
         scales_(work.args.problem.w[0], layout.slice() * C::kSliceUnits * formats::kUnitColumns,
                 layout.row(0, 0) % formats::kPanelRows) {}
 
-  NC_DEVICE void run(Sums<C>& sums) {
+  // A grouped kernel's MMAs are only as wide as the tile's live `tokens` need.
+  NC_DEVICE void run(Sums<C>& sums, uint32_t tokens = C::kTokens) {
     Accumulator accumulator{};
     // In a persistent kernel the MMAs set the pace, so a loop without scales would only add code.
     if ((C::kSplitK || C::kFacts.smallest_group == 0) && scales_.suits(ScaleMode::none)) {
-      run_as<ScaleMode::none>(accumulator);
+      run_as<ScaleMode::none>(accumulator, tokens);
     } else if (scales_.suits(ScaleMode::common)) {
-      run_as<ScaleMode::common>(accumulator);
+      run_as<ScaleMode::common>(accumulator, tokens);
     } else {
-      run_as<ScaleMode::any>(accumulator);
+      run_as<ScaleMode::any>(accumulator, tokens);
     }
     NC_UNROLL
     for (int i = 0; i < C::kColumns / 2; ++i) sums[0][i] = formats::float_of(accumulator[i]);
   }
 
-  // For a warpgroup with two panels. Its MMAs are only as wide as the live tokens need.
-  NC_DEVICE void run(Sums<C>& sums, uint32_t tokens) {
-    Accumulator accumulators[2]{};
-    if (scales_.suits(ScaleMode::common)) {
-      run_from_width<ScaleMode::common, 32, 16>(accumulators, tokens);
-    } else {
-      run_from_width<ScaleMode::any, 64, 64>(accumulators, tokens);
-    }
-    NC_UNROLL
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      hw::pin(accumulators[chunk]);
-      NC_UNROLL
-      for (int i = 0; i < C::kColumns / 2; ++i) sums[chunk][i] = formats::float_of(accumulators[chunk][i]);
-    }
-  }
-
  private:
   template <ScaleMode M>
-  NC_DEVICE void find_panel() {
+  NC_DEVICE void run_as(Accumulator& accumulator, uint32_t tokens) {
     const typename C::Panel& panel = storage_.stages[ring_.stage()].panels[layout_.panel()];
     codes_ = panel.codes + layout_.slice() * C::kSliceUnits * C::kUnitBytes +
              16 * (layout_.warp % 4 * 32 + layout_.lane);
     scales_at_ = panel.scales + (M == ScaleMode::any ? 0 : scales_.first_scale());
     offsets_at_ = panel.scales + scales_.first_offset();
-  }
-
-  template <ScaleMode M>
-  NC_DEVICE void run_as(Accumulator& accumulator) {
-    find_panel<M>();
-    if constexpr (C::kSplitK) {
+    if constexpr (C::kGrouped) {
+      run_from_width<M, C::kColumns / (M == ScaleMode::any ? 2 : 4)>(accumulator, tokens);
+    } else if constexpr (C::kSplitK) {
       run_stage_by_stage<M>(accumulator);
     } else {
       run_overlapping_stages<M>(accumulator);
     }
     hw::pin(accumulator);
+  }
+
+  // Each width has a loop of its own. None may leave an MMA in flight from one step to the next, or the
+  // assembler would wait for every one.
+  template <ScaleMode M, int Width>
+  NC_DEVICE void run_from_width(Accumulator& accumulator, uint32_t tokens) {
+    if constexpr (Width < C::kColumns) {
+      constexpr int kNext = Width < 32 || M == ScaleMode::any ? 2 * Width : Width + 16;
+      if (tokens > Width) return run_from_width<M, kNext>(accumulator, tokens);
+    }
+    run_stage_by_stage<M, Width>(accumulator);
   }
 
   NC_DEVICE uint32_t advance() {
@@ -89,9 +82,8 @@ class WeightOnlyLoop {
     return left;
   }
 
-  NC_DEVICE Codes load_codes(int unit, int chunk = 0) const {
-    const auto* parts =
-        reinterpret_cast<const device::Words<4>*>(codes_ + unit * C::kUnitBytes + chunk * kChunkBytes);
+  NC_DEVICE Codes load_codes(int unit) const {
+    const auto* parts = reinterpret_cast<const device::Words<4>*>(codes_ + unit * C::kUnitBytes);
     Codes codes;
     NC_UNROLL
     for (int i = 0; i < 4 / kPairs; ++i) codes.parts[i] = parts[i * hw::kWarpgroupThreads];
@@ -106,6 +98,43 @@ class WeightOnlyLoop {
       weights[i] = scales_.template weights<M>(word, i % kPairs, unit * formats::kUnitColumns + i / 2 * 8,
                                                storage_.table + layout_.lane);
     }
+    if constexpr (by_warp(Width)) {
+      multiply_by_warp<Width>(accumulator, weights, unit);
+    } else {
+      multiply_by_warpgroup<Width>(accumulator, weights, unit);
+    }
+  }
+
+  // For so few tokens, wgmma takes as long as for 64, and mma.sync is quicker. Its registers have the same
+  // layout.
+  static constexpr bool by_warp(int width) { return C::kGrouped && width <= 16; }
+
+  template <int Width>
+  NC_DEVICE void multiply_by_warp(Accumulator& accumulator, const Weights& weights, int unit) const {
+    const uint32_t row = layout_.lane % 8;
+    NC_UNROLL
+    for (int first = 0; first < Width; first += 8) {
+      uint32_t* sums = accumulator + first / 2;
+      device::Words<4> c{{sums[0], sums[1], sums[2], sums[3]}};
+      NC_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t byte =
+            (unit * C::kTokens + first + row) * kStep + ((4 * half + layout_.lane / 8) ^ row) * 16;
+        const device::Words<4> tokens = hw::load_matrices(ring_.tokens.address() + byte);
+        NC_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          const uint32_t* a = weights + 8 * half + 4 * i;
+          c = device::ptx::mma(C::kValues, {{a[0], a[1], a[2], a[3]}},
+                               {{tokens.word[2 * i], tokens.word[2 * i + 1]}}, c);
+        }
+      }
+      NC_UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] = c.word[i];
+    }
+  }
+
+  template <int Width>
+  NC_DEVICE void multiply_by_warpgroup(Accumulator& accumulator, Weights& weights, int unit) const {
     hw::pin(weights);
     hw::mma_fence();
     NC_UNROLL
@@ -117,29 +146,38 @@ class WeightOnlyLoop {
   }
 
   // Memory sets the pace, so each stage goes back as soon as it can.
-  template <ScaleMode M>
+  template <ScaleMode M, int Width = C::kColumns>
   NC_DEVICE void run_stage_by_stage(Accumulator& accumulator) {
     // A slice may lie past the end of the last stage, which no producer waits for.
     const uint32_t units = work_.args.problem.w[0].panels.units - 2 * layout_.slice();
     const uint32_t end =
-        formats::smaller(work_.end_step, static_cast<int>(units) > 0 ? (units - 1) / C::kStageUnits + 1 : 0);
+        C::kGrouped ? work_.end_step
+                    : formats::smaller(work_.end_step,
+                                       static_cast<int>(units) > 0 ? (units - 1) / C::kStageUnits + 1 : 0);
     constexpr bool kScalesAccumulator = M == ScaleMode::none && C::Scales::kScalesAccumulator;
     NC_NO_UNROLL
     for (int left = static_cast<int>(end - work_.first_step); left > 0; --left) {
       ring_.wait();
-      const Codes codes[]{load_codes(0), load_codes(1)};
-      Weights weights[2];
+      Codes codes[C::kSliceUnits];
+      NC_UNROLL
+      for (int unit = 0; unit < C::kSliceUnits; ++unit) codes[unit] = load_codes(unit);
+      Weights weights[C::kSliceUnits];
       Accumulator partial{};
       scales_.template load<M>(scales_at_, offsets_at_);
-      start<M>(kScalesAccumulator ? partial : accumulator, codes[0], 0, weights[0]);
-      start<M>(kScalesAccumulator ? partial : accumulator, codes[1], 1, weights[1]);
+      NC_UNROLL
+      for (int unit = 0; unit < C::kSliceUnits; ++unit)
+        start<M, Width>(kScalesAccumulator ? partial : accumulator, codes[unit], unit, weights[unit]);
       const uint32_t stage = advance();
-      hw::mma_wait<0>();
+      if constexpr (by_warp(Width)) {
+        hw::sync_warp();
+      } else {
+        hw::mma_wait<0>();
+      }
       ring_.release(stage);
       if constexpr (kScalesAccumulator) {
-        hw::pin(partial);
+        if constexpr (!by_warp(Width)) hw::pin(partial);
         NC_UNROLL
-        for (int i = 0; i < C::kColumns / 2; ++i) {
+        for (int i = 0; i < Width / 2; ++i) {
           accumulator[i] =
               formats::bits_of(fmaf(formats::float_of(partial[i]), scales_.of_accumulator(i / 2 % 2),
                                     formats::float_of(accumulator[i])));
@@ -168,37 +206,6 @@ class WeightOnlyLoop {
     }
     hw::mma_wait<0>();
     ring_.release(previous);
-  }
-
-  // Each width has a loop of its own.
-  template <ScaleMode M, int Width, int Stride>
-  NC_DEVICE void run_from_width(Accumulator (&accumulators)[2], uint32_t tokens) {
-    if constexpr (Width < C::kColumns) {
-      if (tokens > Width) return run_from_width<M, Width + Stride, Stride>(accumulators, tokens);
-    }
-    run_two_panels<M, Width>(accumulators);
-  }
-
-  // The second panel is decoded while the first is multiplied, and the first during the other warpgroup's
-  // MMAs. If an MMA were in flight from one step to the next, the assembler would wait for each one.
-  template <ScaleMode M, int Width>
-  NC_DEVICE void run_two_panels(Accumulator (&accumulators)[2]) {
-    find_panel<M>();
-    uint32_t left = work_.end_step;
-    NC_NO_UNROLL
-    do {
-      ring_.wait();
-      const Codes codes[]{load_codes(0, 0), load_codes(0, 1)};
-      Weights weights[2];
-      NC_UNROLL
-      for (int chunk = 0; chunk < 2; ++chunk) {
-        scales_.template load<M>(scales_at_ + chunk * kChunkBytes, offsets_at_ + chunk * kChunkBytes);
-        start<M, Width>(accumulators[chunk], codes[chunk], 0, weights[chunk]);
-      }
-      const uint32_t stage = advance();
-      hw::mma_wait<0>();
-      ring_.release(stage);
-    } while (--left > 0);
   }
 
   C::Storage& storage_;

@@ -40,6 +40,8 @@ class GroupScales {
   NC_DEVICE GroupScales(const problem::Operand& w, uint32_t first_column, uint32_t first_row)
       : scale_dtype_(w.blockwise() ? w.scale.dtype : DType::none),
         offset_dtype_(w.offset ? w.offset.dtype : DType::none),
+        has_offsets_(w.offset),
+        ready_made_(scale_dtype_ == T && !w.offset),
         log2_group_(w.log2_block_columns),
         first_column_(first_column),
         row_(first_row) {
@@ -78,6 +80,11 @@ class GroupScales {
       NC_UNROLL
       for (int i = 0; i < kGroups; ++i) scale_[i] = scales<kType>(scale + i * formats::kPanelRows);
     } else if constexpr (M == ScaleMode::common) {
+      if (ready_made_) {
+        scale_[0] = {*reinterpret_cast<const uint32_t*>(scale)};
+        if constexpr (Decode::kScaleUp != 0) scale_[0] = scale_[0] * Halves::power_of_two(Decode::kScaleUp);
+        return;
+      }
       const auto [low, high] = float_scales(scale);
       scale_[0] = Halves::of(low, high);
       if constexpr (kFacts.offsets) load_offsets<true>(offset);
@@ -205,7 +212,7 @@ class GroupScales {
 
   template <bool Common>
   NC_DEVICE void load_offsets(const std::byte* first) {
-    if (offset_dtype_ == DType::none) return;
+    if (!has_offsets_) return;
     if (offset_dtype_ == DType::int32) return load_offsets_of<Common, DType::int32>(first);
     if (offset_dtype_ == DType::fp16) return load_offsets_of<Common, DType::fp16>(first);
     if (offset_dtype_ == DType::bf16) return load_offsets_of<Common, DType::bf16>(first);
@@ -214,6 +221,8 @@ class GroupScales {
 
   DType scale_dtype_;  // none, if the epilogue applies the scales
   DType offset_dtype_;
+  bool has_offsets_;  // a test of the type would come last in the compiler's switch
+  bool ready_made_;   // the scales have the weights' type, and no offsets, as in most checkpoints
   uint32_t log2_group_;
   uint32_t first_column_;
   uint32_t row_;

@@ -4,7 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "narrowcast/kernels/matmul/sm90/pipeline.hpp"
+#include "narrowcast/kernels/matmul/sm90/direct_epilogue.hpp"
+#include "narrowcast/kernels/matmul/sm90/grouped/tile_queue.hpp"
 #include "narrowcast/kernels/matmul/sm90/split_k_epilogue.hpp"
 #include "narrowcast/kernels/matmul/sm90/step_scales.hpp"
 
@@ -21,7 +22,6 @@ struct GroupedConfig : Shape {
   static constexpr bool kGrouped = true;
   static constexpr bool kAddsOffset = false;
   static constexpr int kStoreBuffers = 1;
-  static constexpr int kTileStages = 2;
 
   static constexpr uint32_t kGatherWarps = kSplitK ? 1 : 2;
   static constexpr uint32_t kThreads = kConsumers + hw::kWarpgroupThreads;
@@ -29,29 +29,36 @@ struct GroupedConfig : Shape {
   // A stage holds this many boxes of tokens, each of kStep bytes a row.
   static constexpr uint32_t kTokenBoxes = sizeof(Shape::Stage::tokens) / (kTokens * kStep);
 
-  // The epilogue's buffer: a split-K tile's sums, or each warp's subtile on its way to TMA.
-  static constexpr size_t kSumBytes = kSplitK ? sizeof(float) * kTokens * sum_pitch(kChannels) : 16;
   static constexpr bool kStoresByTma = !kSplitK && !Shape::kWeightOnly;
 
-  struct TileSlot {
-    EpilogueScales<kTokens, kChannels, false> scales;
-    Tile tile;  // one with no rows ends the block's work
-  };
+  // The epilogue's buffer holds what pairs of warps exchange, or else a split-K tile's sums.
+  static constexpr size_t kSumFloats = kSplitK ? kTokens * sum_pitch(kChannels) : 4;
+  static constexpr size_t kBufferFloats = Shape::kWeightOnly ? kConsumers / 2 * kExchangedValues : kSumFloats;
+
+  // A block starts with the most registers that each of its threads can have. The consumers take these, and
+  // leave the producers the rest.
+  static constexpr int kResident = kSplitK ? 2 : 1;
+  static constexpr int kConsumerRegisters = kSplitK ? 96 : 224 * 256 / kConsumers;
+  static constexpr int kBlockRegisters = 65536 / kResident / kThreads / 8 * 8 * kThreads;
+  static constexpr int kProducerRegisters =
+      (kBlockRegisters - kConsumers * kConsumerRegisters) / hw::kWarpgroupThreads;
+
+  using TileScales = EpilogueScales<Shape::kWeightOnly && !kSplitK ? 1 : kTokens, kChannels, false>;
 
   struct Storage {
     Shape::Stage stages[kStages];
     std::byte subtiles[kStoresByTma ? kConsumers / 32 : 1][kStoresByTma ? kSubtileRows * 128 : 16];
-    alignas(16) std::byte sums[kSumBytes];
+    alignas(16) float buffer[kBufferFloats];
     ScaleSlot<kTokens> scales[Shape::kScaled ? scale_slots(kStages) : 1];
-    TileSlot tiles[kTileStages];
+    alignas(16) uint32_t sources[kTokens];
+    TileQueue<std::byte, 4> found;
+    TileQueue<TileScales, 2> ready;
     uint32_t table[1];  // no decoder that has one is compiled for these kernels
     hw::Barrier full[kStages];
     hw::Barrier empty[kStages];
-    hw::Barrier tiles_full[kTileStages];
-    hw::Barrier tiles_empty[kTileStages];
   };
 
-  static_assert(sizeof(Storage) <= kMaxSharedBytes && resident_blocks(sizeof(Storage)) == (kSplitK ? 2 : 1));
+  static_assert(sizeof(Storage) <= kMaxSharedBytes && resident_blocks(sizeof(Storage)) == kResident);
 };
 
 }  // namespace narrowcast::kernels::sm90
