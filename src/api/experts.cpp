@@ -67,7 +67,7 @@ class LayerCall {
             const ExpertLayer& layer, const ExpertsWorkspace& parts)
       : context_(context), x_(x), x_rows_(x_rows), ids_(ids), layer_(layer), parts_(parts) {}
 
-  // Checks all the steps, so that a refusal comes before anything is written.
+  // Checks all that a caller can get wrong, so that a refusal comes before anything is written.
   Status reduce(const TensorView& weights, const TensorView& out) {
     NC_RETURN_IF_ERROR(api::sort_problem(ids_, parts_.segments, layer_.expert_map, sort_));
     NC_RETURN_IF_ERROR(reduce_products());
@@ -84,7 +84,7 @@ class LayerCall {
     }
     if (parts_.down_input && parts_.down_input->scheme == presets::fp8_group128)
       up_.requantized = {down_.a.data, reinterpret_cast<float*>(down_.a.scale.data)};
-    // No grouped product lets the next kernel start before its own inputs are complete.
+    // The first product does not let the next kernel start before its own inputs are complete.
     down_.segments.settled = !up_.empty();
     return {};
   }

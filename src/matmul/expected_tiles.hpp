@@ -11,7 +11,8 @@
 
 namespace narrowcast::matmul {
 
-// In a skewed routing, a tenth of the experts get 40% of the rows.
+// In a skewed routing, a tenth of the experts get 40% of the rows. The benchmark gives them half, but
+// this model lets a token choose an expert twice, and would then expect tiles that cannot occur.
 enum class Routing : uint8_t { uniform, skewed };
 
 struct ExpectedTiles {

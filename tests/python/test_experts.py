@@ -133,7 +133,8 @@ def test_absent_experts_add_nothing_and_repeats_each_count(device, pair, tokens)
     x, _, weights = inputs(layer, tokens, 4)
     for row in ([-1, 4, 2, 2**33], [1, 1, 1, 1], [-1, 4, -7, 100]):
         ids = torch.tensor([row] * tokens, device=device)
-        torch.full((1 << 20,), torch.nan, device=device)  # The workspace will reuse this.
+        # The workspace will reuse these, which are small enough to come from the same pool.
+        [torch.full((1 << 14,), torch.nan, device=device) for _ in range(64)]
         y = check(layer, x, ids, weights.where((ids >= 0) & (ids < 4), torch.nan))
     assert not y.any()
 
@@ -311,11 +312,47 @@ def test_the_workspace_is_as_stated(e, i, input_rows):
     assert stated <= torch.cuda.max_memory_allocated() - before <= stated + 4096
 
 
+@pytest.mark.parametrize("scheme", ["fp8_tensor", "nvfp4"])
+def test_parts_that_shared_a_tensor_reload_apart(device, scheme):
+    def made(gate, up, biases, scales):
+        options = dict(zip(("bias_gate", "bias_up"), biases, strict=True))
+        if scheme == "fp8_tensor":
+            options |= {"activations": scheme, "input_scale": scales[0], "down_input_scale": scales[1]}
+        return nc.Experts(gate, up, weight(scheme, device, 2, 32, 32), **options)
+
+    one, zeros = torch.ones(1, device=device).expand(2), torch.zeros(2, 32, device=device)
+    with torch.inference_mode():
+        layer = made(*weight(scheme, device, 2, 64, 32).chunk(2, 1), (zeros, zeros), (one, one))
+    gate, up = (weight(scheme, device, 2, 32, 32, size) for size in (1, 4))
+    other = made(gate, up, randn(2, 2, 32, device=device).float(), (one / 64, one / 16))
+    layer.load_state_dict(other.state_dict())
+    call = inputs(layer, 5)
+    assert_same_bytes(layer(*call), other(*call))
+    assert not zeros.any()
+
+
+def test_a_layer_holds_a_joined_weight_in_place_but_no_other_ranks_share():
+    joined, down = weight("fp8_token", "cpu", 4, 64, 32), weight("fp8_token", "cpu", 4, 32, 32)
+    layer = nc.Experts(*joined.chunk(2, 1), down, activations="fp8_token")
+    assert layer.gate.weight_codes.data_ptr() == joined.data.data_ptr()
+    shard = nc.Experts(*(w.chunk(2)[1] for w in (*joined.chunk(2, 1), down)), activations="fp8_token")
+    assert all(part.nbytes == part.untyped_storage().nbytes() for part in shard.buffers())
+
+
+def test_a_scale_that_a_shard_cannot_use_is_refused():
+    gate, up = (weight("fp8_block128", "cpu", 2, 64, 128) for _ in range(2))
+    down = weight("fp8_block128", "cpu", 2, 128, 128).chunk(2, 2)[0]
+    with pytest.raises(ValueError, match="takes no down_input_scale"):
+        nc.Experts(gate, up, down, activations="fp8_tensor", input_scale=1.0, down_input_scale=1.0)
+
+
 def test_a_backward_pass_is_refused():
     layer = layer_of(INT4, "cpu")
     x, ids, weights = inputs(layer, 2)
     with pytest.raises(RuntimeError, match="no backward pass"):
         (x + layer(x, ids, weights.requires_grad_())).sum().backward()
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        layer(x, ids, weights, out=x.clone().requires_grad_() * 2)
 
 
 def test_bad_arguments_are_named():

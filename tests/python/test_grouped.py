@@ -7,6 +7,8 @@ import torch
 
 import narrowcast as nc
 from helpers import assert_same_bytes, assert_same_quantized, randn, swiglu, values
+from narrowcast._core.library import native
+from narrowcast._functions.grouped import survey
 
 pytestmark = pytest.mark.usefixtures("cpu_products")
 
@@ -120,9 +122,15 @@ def test_the_clamp_holds_on_every_kernel(device, weights, activations, rows):
     a = x if activations is None else nc.quantize(x, activations)
     weights = (gate, up) if activations else (nc.prepack(gate), nc.prepack(up))
     segments = nc.Segments(integers(device, 0, 1), integers(device, 1, rows - 1))
-    y = nc.grouped_gated_linear(a, *weights, segments, activation=nc.SwiGLU(1.702, 7.0, 1.0))
-    expected = swiglu(*(100 * values(each) for each in signs), 1.702, 7.0, 1.0)
-    torch.testing.assert_close(values(y), expected.expand(rows, -1), rtol=2**-8, atol=1e-6)
+    expected = swiglu(*(100 * values(each) for each in signs), 1.702, 7.0, 1.0).expand(rows, -1)
+    plans = survey(a, weights, segments, x.new_empty(rows, 64), False)[2] if device.type == "cuda" else []
+    try:
+        for plan in ["", *plans]:
+            native.force_plan(plan)
+            y = nc.grouped_gated_linear(a, *weights, segments, activation=nc.SwiGLU(1.702, 7.0, 1.0))
+            torch.testing.assert_close(values(y), expected, rtol=2**-8, atol=1e-6)
+    finally:
+        native.force_plan("")
 
 
 def test_no_start_count_or_source_reaches_outside(device):

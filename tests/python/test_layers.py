@@ -266,3 +266,17 @@ def test_a_refusal_leaves_the_model_whole():
     with pytest.raises(ValueError, match=r"moe\.experts\.0\.weight holds NaN"):
         nc.quantize_model(model, "fp8_token")
     assert not any(isinstance(module, nc.Linear) for module in model.modules())
+
+
+def test_layers_made_of_one_weights_pieces_reload_apart():
+    scale = torch.ones(1)
+    pieces = nc.quantize(torch.randn(32, 32), "fp8_tensor").chunk(2)
+    first, second = (nc.Linear(piece, None, "fp8_tensor", input_scale=scale) for piece in pieces)
+    x = torch.randn(3, 32)
+    before = second(x)
+    other = nc.Linear(
+        nc.quantize(9 * torch.randn(16, 32), "fp8_tensor"), None, "fp8_tensor", input_scale=1e-3
+    )
+    first.load_state_dict(other.state_dict())
+    assert torch.equal(first(x), other(x))
+    assert torch.equal(second(x), before)

@@ -16,30 +16,33 @@ from narrowcast._core.scheme import scheme as changed_scheme
 from narrowcast._functions.operands import ABSENT, Operand, operand_of
 from narrowcast._functions.routing import check_routing
 from narrowcast._layers.calls import autocast, without_backward
-from narrowcast._layers.holder import WeightHolder, aligned
+from narrowcast._layers.holder import WeightHolder, own_copy
 
 
 class Projection(WeightHolder):
     """One of the experts' weights, [E, N, K], with its bias."""
 
-    def __init__(self, name: str, weight: Quantized, bias: Tensor | None, activations: Scheme | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        weight: Quantized,
+        bias: Tensor | None,
+        activations: Scheme | None,
+        *,
+        joined: bool = False,
+    ) -> None:
         super().__init__()
         self.scheme, self.dtype, self.activations = weight.scheme, weight.dtype, activations
         if bias is not None:
             check_values(f"bias_{name}", bias)
-            bias = nn.Parameter(aligned(bias.detach().contiguous()), requires_grad=False)
+            bias = nn.Parameter(own_copy(bias), requires_grad=False)
         self.register_parameter("bias", bias)
-        self._hold(weight)
+        self._hold(weight, joined=joined)
 
     @property
     def weight(self) -> Quantized:
         """In the plain layout, which is a copy if the layer holds it prepacked."""
         return self._unpacked()
-
-    def _kept(self, part: Tensor) -> Tensor:
-        """Halves or interleaved rows of a joined gate and up projection stay where they are."""
-        is_codes = part.dim() == 3 and part.itemsize == 1 and part.stride(-1) == 1
-        return part.detach() if is_codes else super()._kept(part)
 
     def _arguments(self) -> Operand:
         if self._packed_shape is not None:
@@ -84,12 +87,18 @@ class Experts(nn.Module):
         activation_code(nonlinearity, gated=w_gate is not None, name="nonlinearity")
         self.nonlinearity = nonlinearity
         self.activations = of = None if activations is None else as_scheme(activations)
-        self.gate = None if w_gate is None else Projection("gate", _plain("w_gate", w_gate), bias_gate, of)
-        self.up = Projection("up", up, bias_up, of)
+        gate = None if w_gate is None else _plain("w_gate", w_gate)
+        joined = gate is not None and _make_up_one_tensor(gate.data, up.data)
+        self.gate = None if gate is None else Projection("gate", gate, bias_gate, of, joined=joined)
+        self.up = Projection("up", up, bias_up, of, joined=joined)
         self.down = Projection("down", down, bias_down, None if _is_cut_inside_blocks(down, up) else of)
+        if of is not None and self.down.activations is None and down_input_scale is not None:
+            raise ValueError(
+                "w_down was cut inside its blocks, so it is weight-only and takes no down_input_scale"
+            )
         for name, scale in (("input_scale", input_scale), ("down_input_scale", down_input_scale)):
             if scale is not None:
-                scale = as_tensor(name, scale, FLOAT_DTYPES, up.data).detach().float().reshape(-1)
+                scale = own_copy(as_tensor(name, scale, FLOAT_DTYPES, up.data).float().reshape(-1))
             self.register_buffer(name, scale)
         # A call with no tokens checks all the rest.
         ids = up.data.new_empty((0, 1), dtype=torch.int32)
@@ -121,6 +130,8 @@ class Experts(nn.Module):
         if out is None:
             return without_backward(without_backward(ops.experts(*arguments).to(x.dtype), x), weights)
         check_values("out", out)
+        if out.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("out requires grad, and the layer has no backward pass; use torch.no_grad()")
         ops.experts_out(out, *arguments)
         mark_written(out)
         return out
@@ -136,7 +147,6 @@ class Experts(nn.Module):
     def _layer_arguments(self) -> tuple[Any, ...]:
         """The weights, and then LayerArguments of csrc/expert_operators.cpp."""
         gate, up, down, of = self.gate, self.up, self.down, self.activations
-        weight_only_down = of is not None and down.activations is None
         return (
             *(ABSENT if gate is None else gate._arguments()),
             *up._arguments(),
@@ -148,7 +158,7 @@ class Experts(nn.Module):
             -1 if down.activations is None else down.activations._code,
             *((None, None, None) if of is None else (of.code_max, of.min_scale, of.amax_limit)),
             self.input_scale,
-            None if weight_only_down else self.down_input_scale,
+            self.down_input_scale,
             activation_code(self.nonlinearity, gated=gate is not None),
             *all_swiglu_numbers(self.nonlinearity),
         )
@@ -171,6 +181,17 @@ def _plain(name: str, weight: Any) -> Quantized:
         axes = "[E, H, I]" if name == "w_down" else "[E, I, H]"
         raise ValueError(f"{name} has shape {list(weight.shape)}; it must be {axes}")
     return weight.with_layout("row_major")
+
+
+def _make_up_one_tensor(gate: Tensor, up: Tensor) -> bool:
+    """As the halves or the interleaved rows of a joined weight do."""
+    storage = gate.untyped_storage()
+    return (
+        storage is up.untyped_storage()
+        and gate.storage_offset() != up.storage_offset()
+        and gate.nbytes + up.nbytes == storage.nbytes()
+        and gate.stride(-1) == up.stride(-1) == 1
+    )
 
 
 def _is_cut_inside_blocks(down: Quantized, up: Quantized) -> bool:

@@ -30,23 +30,20 @@ class WeightHolder(nn.Module):
     weight_offset: Tensor | None
     _packed_shape: Tensor | None  # where it is present, `weight_codes` holds all of a prepacked weight
 
-    def _hold(self, weight: Quantized, *, plain: bool = False) -> None:
+    def _hold(self, weight: Quantized, *, plain: bool = False, joined: bool = False) -> None:
+        """`joined` says that another layer holds the rest of the codes' tensor, so they may stay in it."""
         self._odd, self._stacked = weight._odd, weight._stacked
         contents = weight if plain or self.activations is not None else prepack(weight)._contents
         parts: list[Tensor | None]
         if isinstance(contents, Quantized):
-            parts = [*(None if part is None else self._kept(part) for part in contents._parts()), None]
+            codes, *others = contents._parts()
+            assert codes is not None
+            parts = [codes.detach() if joined else _kept(codes)]
+            parts += [*(None if part is None else _kept(part) for part in others), None]
         else:
             parts = [contents[0], None, None, None, None, contents[1]]
         for name, part in zip((*_PARTS, "_packed_shape"), parts, strict=True):
             self.register_buffer(name, part, persistent=False)
-
-    def _kept(self, part: Tensor) -> Tensor:
-        """A slice would keep the whole of its tensor alive. A transposed column cannot be viewed as bytes."""
-        whole = (
-            part.is_contiguous() and part.stride(-1) == 1 and part.nbytes == part.untyped_storage().nbytes()
-        )
-        return aligned(part.detach()) if whole else part.detach().clone(memory_format=torch.contiguous_format)
 
     def _operand(self) -> Quantized | Prepacked:
         if self._packed_shape is not None:
@@ -143,6 +140,23 @@ def aligned(tensor: Tensor) -> Tensor:
     """A tensor that is mapped from a file may start at any address, and kernels need whole elements."""
     in_memory = type(tensor) is Tensor and not torch.compiler.is_compiling()
     return tensor.clone() if in_memory and tensor.data_ptr() % tensor.itemsize else tensor
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    """One that a state dict can be loaded into without changing any other, in or out of inference_mode."""
+    with torch.inference_mode(False):
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _kept(part: Tensor) -> Tensor:
+    """A slice would keep the whole of its tensor alive. A transposed column cannot be viewed as bytes.
+
+    The pieces of a weight share its per-tensor parts, which are those of one dimension.
+    """
+    whole = part.is_contiguous() and part.stride(-1) == 1 and part.nbytes == part.untyped_storage().nbytes()
+    if whole and part.dim() > 1:
+        return aligned(part.detach())
+    return part.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _overwrite(part: Tensor, new: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from narrowcast._core.scheme import Scheme, as_scheme, label
 from narrowcast._functions.linear import linear
 from narrowcast._functions.quantize import quantize
 from narrowcast._layers.calls import autocast, without_backward
-from narrowcast._layers.holder import WeightHolder, aligned
+from narrowcast._layers.holder import WeightHolder, aligned, own_copy
 from narrowcast._layers.hosts import enable_saving, is_conv1d
 from narrowcast._layers.weight import tensor_like
 
@@ -103,9 +103,9 @@ class Linear(WeightHolder):
         of = self.activations
         if of is None or of.block != (-1, -1) or of.scale_format != "fp32" or of.zero_point:
             raise ValueError("input_scale needs per-tensor activations, with an fp32 scale and no zero point")
-        tensor = as_tensor("input_scale", scale, FLOAT_DTYPES, weight.data).detach().float().reshape(-1)
+        tensor = as_tensor("input_scale", scale, FLOAT_DTYPES, weight.data).float().reshape(-1)
         _check_vector("input_scale", tensor, 1, weight.device)
-        return tensor
+        return own_copy(tensor)
 
     def _checked_order(self, order: Tensor | None, weight: Quantized) -> Tensor | None:
         if order is None:
