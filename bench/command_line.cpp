@@ -45,13 +45,6 @@ namespace {
 
 using Kind = Operation::Kind;
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
-}
-
 [[noreturn]] void refuse(const std::string& text, const std::string& needed) {
   throw std::invalid_argument("'" + text + "' is not " + needed);
 }
@@ -247,6 +240,13 @@ std::vector<ExpertShape> standard_expert_shapes() {
 }
 
 // AITER's benchmark shapes, then tokenspeed's.
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
 std::vector<Product> all_products() {
   using namespace presets;
   std::vector<Product> products{{"linear_fp8_tensor", fp8_tensor, fp8_tensor},

@@ -94,6 +94,8 @@ extern const char* const kUsage;
 // Takes what Google Benchmark has left. Throws std::invalid_argument.
 Options parse(std::span<char*> arguments);
 
+std::vector<std::string> split(const std::string& text, char separator);
+
 std::vector<Product> all_products();
 std::vector<Product> all_expert_layers();
 std::vector<Shape> standard_shapes();

@@ -8,7 +8,7 @@
 #include <iostream>
 #include <map>
 #include <optional>
-#include <regex>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -54,19 +54,17 @@ constexpr std::array kFields{NC_FIELD(step_by_area),
 #undef NC_FIELD
 static_assert(sizeof(Costs) == kFields.size() * sizeof(double), "a cost is missing from kFields");
 
-// From a name such as linear_fp8_token/MxNxK or experts_mxfp4/TxExKxHxI/up.
-std::optional<problem::Linear> product_named(const std::string& name) {
-  static const std::regex kDense(R"((\w+)/(\d+)x(\d+)x(\d+))");
-  static const std::regex kGrouped(R"((\w+)/(\d+)x(\d+)x(\d+)x(\d+)x(\d+)/(up|down))");
-  std::smatch part;
-  const bool dense = std::regex_match(name, part, kDense);
-  if (!dense && !std::regex_match(name, part, kGrouped)) return std::nullopt;
+// From the parts of a name such as linear_fp8_token/MxNxK/PLAN or experts_mxfp4/TxExKxHxI/up/PLAN.
+std::optional<problem::Linear> product_named(const std::vector<std::string>& parts) {
+  const bool dense = parts.size() == 3;
+  if (!dense && parts.size() != 4) return std::nullopt;
   const std::vector<Product> products = dense ? all_products() : all_expert_layers();
-  const auto product = std::ranges::find(products, part.str(1), &Product::name);
+  const auto product = std::ranges::find(products, parts[0], &Product::name);
   if (product == products.end()) return std::nullopt;
-  const auto size = [&](int index) { return std::stol(part[2 + index]); };
+  const std::vector<std::string> sizes = split(parts[1], 'x');
+  const auto size = [&](int index) { return std::stol(sizes.at(index)); };
   if (dense) return product->made_up({size(0), size(1), size(2)}, true).problem();
-  const bool up = part[7] == "up";
+  const bool up = parts[2] == "up";
   support::MadeUpProduct grouped =
       product->made_up({size(0) * size(2), size(up ? 4 : 3), size(up ? 3 : 4)}, true);
   grouped.batches = size(1);
@@ -77,21 +75,22 @@ std::optional<problem::Linear> product_named(const std::string& name) {
 
 // Groups the benchmark's rows by the set of constants that serves them.
 std::map<const Costs*, Samples> read(std::istream& table) {
-  const std::regex row(R"((\S+)/(\S+) +([\d.]+) .*)");
   std::map<const Costs*, Samples> sets;
-  std::smatch part;
   for (std::string line; std::getline(table, line);) {
-    const std::optional<problem::Linear> named =
-        std::regex_match(line, part, row) ? product_named(part[1]) : std::nullopt;
+    std::string name;
+    double microseconds = 0;
+    if (!(std::istringstream(line) >> name >> microseconds)) continue;
+    const std::vector<std::string> parts = split(name, '/');
+    const std::optional<problem::Linear> named = product_named(parts);
     if (!named) continue;
     const problem::Linear& problem = *named;
     std::vector<matmul::Candidate> all;
     sm90::add_candidates(problem, support::kH100, all);
-    const auto candidate = std::ranges::find(all, parse_plan(part.str(2)), &matmul::Candidate::plan);
+    const auto candidate = std::ranges::find(all, parse_plan(parts.back()), &matmul::Candidate::plan);
     if (candidate == all.end()) continue;
-    Sample& sample = sets[&sm90::costs_for(problem)][part.str(1)];
+    Sample& sample = sets[&sm90::costs_for(problem)][name.substr(0, name.rfind('/'))];
     sample.problem = problem;
-    sample.plans.push_back({*candidate, std::stod(part[3])});
+    sample.plans.push_back({*candidate, microseconds});
   }
   return sets;
 }

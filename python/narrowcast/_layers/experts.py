@@ -186,7 +186,7 @@ def _plain(name: str, weight: Any) -> Quantized:
 def _make_up_one_tensor(gate: Tensor, up: Tensor) -> bool:
     """As the halves or the interleaved rows of a joined weight do."""
     storage = gate.untyped_storage()
-    return (
+    return bool(
         storage is up.untyped_storage()
         and gate.storage_offset() != up.storage_offset()
         and gate.nbytes + up.nbytes == storage.nbytes()
