@@ -4,20 +4,20 @@ import functools
 import math
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields
-from narrowcast._checkpoint.placement import Placement
-from narrowcast._checkpoint.source import check_no_nan
+from narrowcast._checkpoint.source import Source, check_no_nan
 from narrowcast._core import blocks
 from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, ceil_div
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, label
-from narrowcast._layers.linear import Linear, check_schemes, float_weight
+from narrowcast._layers.linear import Linear, check_schemes
 
 FP8_FORMATS = {dtype: name for name, dtype in CODE_DTYPES.items() if dtype.is_floating_point}
 _SCALE_FORMATS = {dtype: name for name, dtype in SCALE_DTYPES.items()}
@@ -36,15 +36,39 @@ def _can_multiply(weights: Scheme, activations: Scheme) -> bool:
     return True
 
 
+class LayerParts(NamedTuple):
+    """What a reader gives: a linear layer, or one expert's share of a projection."""
+
+    weight: Quantized
+    bias: Tensor | None
+    activations: Scheme | None
+    input_scale: Tensor | None
+    input_order: Tensor | None
+
+    def layer(self) -> Linear:
+        weight, bias, activations, scale, order = self
+        return Linear(weight, bias, activations, input_scale=scale, input_order=order)
+
+
 class StoredLayer:
+    """`keys` has each tensor's stored name by its last part. `kind` is the name of the layer's class."""
+
     device: torch.device  # transformers tells it just before the layer is read
 
-    def __init__(self, placement: Placement, name: str, dtype: torch.dtype) -> None:
-        self.module = placement.modules[name]
-        self.n, self.k = float_weight(self.module).shape
-        self._keys = {_SPELLINGS.get(leaf, leaf): key for leaf, key in placement.stored.get(name, {}).items()}
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        keys: dict[str, str],
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        kind: str = "Linear",
+    ) -> None:
+        self.kind = kind
+        self.n, self.k = shape
+        self._keys = {_SPELLINGS.get(leaf, leaf): key for leaf, key in keys.items()}
         self._unread = set(self._keys)
-        self._source, self.dtype = placement.source, dtype
+        self._source, self.dtype = source, dtype
         # In the model, and in the files.
         self.names = [name, *{key.rpartition(".")[0] for key in self._keys.values()}]
 
@@ -56,9 +80,10 @@ class StoredLayer:
         paths = {self._source.stored[key].path for key in self._keys.values()}
         return paths.pop() if len(paths) == 1 else self._source.folder
 
-    def is_quantized(self) -> bool:
-        own = {name.partition(".")[0] for name in self.module.state_dict()}
-        return bool(self._keys.keys() - {"weight", "bias"} - own - _OPTIONAL)
+    def is_quantized(self, own: Iterable[str] = ()) -> bool:
+        """`own` has the keys of the float layer's state dict."""
+        floats = {"weight", "bias", *(name.partition(".")[0] for name in own)}
+        return bool(self._keys.keys() - floats - _OPTIONAL)
 
     def used_keys(self) -> set[str]:
         return {key for leaf, key in self._keys.items() if leaf not in self._unread}
@@ -159,14 +184,14 @@ class StoredLayer:
             raise ValueError(f"{self._keys[leaf]} does not give each group {group} columns")
         return order
 
-    def linear(
+    def parts(
         self,
         weight: Quantized,
         activations: Scheme | str | None = None,
         *,
         static: bool = False,
         order: Tensor | None = None,
-    ) -> Linear:
+    ) -> LayerParts:
         """`activations` is a description where no Scheme can stand for them."""
         if isinstance(activations, Scheme) and not _can_multiply(weight.scheme, activations):
             activations = label(activations)
@@ -195,4 +220,4 @@ class StoredLayer:
             raise ValueError(
                 f"{self._keys[min(unknown)]} has no meaning in this format, and cannot be ignored"
             )
-        return Linear(weight, bias, activations, input_scale=input_scale, input_order=order)
+        return LayerParts(weight, bias, activations, input_scale, order)

@@ -81,8 +81,12 @@ class StoredQuantizer(LayerQuantizer):
         check_buffers(model, job.source.folder)
         self._read = reader_for(config.settings)
         self._placement = placement = Placement(model, job.source, job.key_mapping)
-        stored = {name: StoredLayer(placement, name, dtype) for name in linear_layers(model)}
-        self._stored = stored = {name: layer for name, layer in stored.items() if layer.is_quantized()}
+        self._stored = stored = {}
+        for name, module in linear_layers(model).items():
+            keys, shape = placement.stored.get(name, {}), float_weight(module).shape
+            layer = StoredLayer(job.source, name, keys, shape, dtype, type(module).__name__)
+            if layer.is_quantized(module.state_dict()):
+                stored[name] = layer
         if not stored:
             warnings.warn(
                 f"config.json says that the model is quantized, but no layer in {min(job.source.shards)} is; "
@@ -132,7 +136,7 @@ class StoredQuantizer(LayerQuantizer):
         stored = self._stored[name]
         stored.device = weight.device
         with naming(stored.place()):
-            return self._read(stored)
+            return self._read(stored).layer()
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         # Else the model would run with the random weight that transformers gave it.

@@ -1,4 +1,4 @@
-"""One reader for each quant_method. It checks its settings, and gives a function that makes a layer."""
+"""One reader for each quant_method. It checks its settings, and gives a function that reads a layer."""
 
 import functools
 import re
@@ -8,15 +8,14 @@ from typing import Any
 import torch
 
 from narrowcast._checkpoint import native
-from narrowcast._checkpoint.layer import FP8_FORMATS, StoredLayer
+from narrowcast._checkpoint.layer import FP8_FORMATS, LayerParts, StoredLayer
 from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields, codes_of_words, fields_of_words
 from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, PACKED_FORMATS, SCALE_DTYPES, ceil_div
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import GROUP_SIZES, PRESETS, Scheme, scheme
-from narrowcast._layers.linear import Linear
 
 Settings = dict[str, Any]
-Reader = Callable[[StoredLayer], Linear]
+Reader = Callable[[StoredLayer], LayerParts]
 _WHOLE = (-1, -1)
 
 
@@ -63,11 +62,11 @@ def _fp8(settings: Settings) -> Reader:
     pow2: Any = "up" if settings.get("scale_fmt") == "ue8m0" else None
     inputs = _WHOLE if static else (1, -1) if sizes is None else (1, 128)
 
-    def read(layer: StoredLayer) -> Linear:
+    def read(layer: StoredLayer) -> LayerParts:
         weight = _fp8_weight(
             layer, "weight_scale" if layer.has("weight_scale") else "weight_scale_inv", block
         )
-        return layer.linear(weight, Scheme(weight.scheme.format, inputs, pow2=pow2), static=static)
+        return layer.parts(weight, Scheme(weight.scheme.format, inputs, pow2=pow2), static=static)
 
     return read
 
@@ -76,15 +75,15 @@ def _modelopt(settings: Settings) -> Reader:
     settings = _object("quantization", settings.get("quantization", settings))
     algorithm = _choice(settings, "quant_algo", ("nvfp4", "w4a16_nvfp4", "fp8"))
 
-    def read(layer: StoredLayer) -> Linear:
+    def read(layer: StoredLayer) -> LayerParts:
         if algorithm == "fp8":
-            return layer.linear(
+            return layer.parts(
                 _fp8_weight(layer, "weight_scale", _WHOLE), PRESETS["fp8_tensor"], static=True
             )
         global_scale = layer.read("weight_scale_2", (1,), *FLOAT_DTYPES).float()
         weight = layer.small_floats("weight", PRESETS["nvfp4"], global_scale)
         layer.check_scales("weight_scale_2", global_scale.clamp(min=0), weight)
-        return layer.linear(weight, "nvfp4" if layer.has("input_scale") else None)
+        return layer.parts(weight, "nvfp4" if layer.has("input_scale") else None)
 
     return read
 
@@ -97,7 +96,7 @@ def _awq(settings: Settings) -> Reader:
         _choice(settings, name, ("gemm",), "gemm")
     block = _group(settings)
 
-    def read(layer: StoredLayer) -> Linear:
+    def read(layer: StoredLayer) -> LayerParts:
         def columns(leaf: str, rows: int) -> torch.Tensor:
             fields = fields_of_words(layer.read(leaf, (rows, ceil_div(layer.n, 8)), torch.int32), 4)
             # A word holds its four even columns, and then its four odd ones.
@@ -108,7 +107,7 @@ def _awq(settings: Settings) -> Reader:
         weight = layer.weight_of_fields(
             columns("qweight", layer.k), scale, columns("qzeros", groups), 4, block
         )
-        return layer.linear(weight)
+        return layer.parts(weight)
 
     return read
 
@@ -135,7 +134,7 @@ def _gptq(settings: Settings) -> Reader:
     name = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     v1 = _choice(settings, name, ("gptq", "gptq_v2"), "gptq") == "gptq"
 
-    def read(layer: StoredLayer) -> Linear:
+    def read(layer: StoredLayer) -> LayerParts:
         n, k, groups = layer.n, layer.k, layer.grid(block)[1]
         fields = fields_of_words(layer.read("qweight", (ceil_div(k * bits, 32), n), torch.int32).T, bits)[
             :, :k
@@ -148,7 +147,7 @@ def _gptq(settings: Settings) -> Reader:
         weight = layer.weight_of_fields(
             fields if order is None else fields[:, order], scale, zeros, bits, block
         )
-        return layer.linear(weight, order=order)
+        return layer.parts(weight, order=order)
 
     return read
 
@@ -232,7 +231,7 @@ def _group_of(layer: StoredLayer, named: dict[str, Settings], patterns: dict[Any
     for pattern, group in patterns.items():
         if any(map(pattern.match, layer.names)):
             return group
-    for name in (type(layer.module).__name__, "Linear"):
+    for name in (layer.kind, "Linear"):
         if name in named:
             return named[name]
     raise ValueError(f"{layer.names[-1]} is quantized, but is no target of the checkpoint's config_groups")
@@ -259,7 +258,7 @@ def _compressed_tensors(settings: Settings) -> Reader:
             except re.error:
                 raise _refusal("target", target, "a valid regular expression") from None
 
-    def read(layer: StoredLayer) -> Linear:
+    def read(layer: StoredLayer) -> LayerParts:
         group = _group_of(layer, named, patterns)
         arguments, order = _object("weights", group.get("weights")), None
         if _choice(arguments, "type", ("int", "float")) == "int":
@@ -267,9 +266,9 @@ def _compressed_tensors(settings: Settings) -> Reader:
         else:
             weight = _compressed_floats(layer, arguments)
         if (inputs := group.get("input_activations")) is None:
-            return layer.linear(weight, order=order)
+            return layer.parts(weight, order=order)
         activations = _compressed_activations(_object("input_activations", inputs), weight)
-        return layer.linear(weight, activations, static=not inputs.get("dynamic"), order=order)
+        return layer.parts(weight, activations, static=not inputs.get("dynamic"), order=order)
 
     return read
 
@@ -286,7 +285,7 @@ def _native(settings: Settings) -> Reader:
             dict.fromkeys(map(str, names), (native.scheme_from_json(group.get("weights")), inputs))
         )
 
-    def read(layer: StoredLayer) -> Linear:
+    def read(layer: StoredLayer) -> LayerParts:
         if (name := next((name for name in layer.names if name in schemes), None)) is None:
             raise ValueError(f"{layer.names[-1]} is quantized, but is in none of the checkpoint's groups")
         of, inputs = schemes[name]
@@ -308,7 +307,7 @@ def _native(settings: Settings) -> Reader:
         except (TypeError, ValueError) as error:
             raise ValueError(f"the tensors of {name} do not fit its scheme: {error}") from None
         order = optional("input_order", torch.int64)
-        return layer.linear(q, inputs, static=layer.has("input_scale"), order=order)
+        return layer.parts(q, inputs, static=layer.has("input_scale"), order=order)
 
     return read
 
