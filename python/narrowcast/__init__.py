@@ -16,6 +16,7 @@ from narrowcast._functions.grouped import grouped_gated_linear, grouped_linear, 
 from narrowcast._functions.linear import gated_linear, linear
 from narrowcast._functions.quantize import amax, cast, dequantize, native_fp8, quantize
 from narrowcast._functions.routing import Segments, combine, route, sort_by_expert
+from narrowcast._layers import adapters as _adapters
 from narrowcast._layers.experts import Experts
 from narrowcast._layers.linear import Linear
 from narrowcast._layers.model import quantize_model
@@ -62,6 +63,7 @@ __all__ = [
 ]
 
 _pickling.pin_names(_sys.modules[__name__])
+_adapters.enable_adapters()
 
 # Now, since compiled code could not load it on its first call.
 load_tuning()

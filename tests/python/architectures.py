@@ -41,7 +41,7 @@ _SIZES = {
     1: "n_group topk_group num_groups n_groups mamba_n_groups first_k_dense_replace pad_token_id",
     0: "num_kv_shared_layers",
 }
-_SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
+SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What the sizes above get wrong for a few models.
 _DOTS3 = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2}
 _QWEN4 = {
@@ -93,8 +93,8 @@ def _shrunk(default):
         value = vars(default).get(name)
         if isinstance(value, transformers.PreTrainedConfig):
             changes[name] = {"model_type": value.model_type} | _shrunk(value)
-        elif name in _SMALL and (type(value) is int or (value is None and "expert" in name)):
-            changes[name] = _SMALL[name]
+        elif name in SMALL and (type(value) is int or (value is None and "expert" in name)):
+            changes[name] = SMALL[name]
     if "qk_rope_head_dim" in changes:
         changes.pop("head_dim", None)
     return changes

@@ -219,15 +219,15 @@ def test_a_skip_that_drops_the_default_warns():
 
 
 def test_a_small_share_is_warned_of(tmp_path):
-    model = small_model("granitemoe")
+    model = small_model("jetmoe", kv_channels=64)  # its experts are no module of their own
     model.save_pretrained(tmp_path / "float")
-    share = 2 * 4 * 128 * 128 / model.num_parameters()
+    share = 2 * 256 * 128 / model.num_parameters()
     for way in (
         lambda: nc.quantize_model(model, "fp8_token"),
         lambda: quantized_on_load(tmp_path / "float", "fp8_token"),
         lambda: nc.convert(tmp_path / "float", tmp_path / "out", "fp8_token", progress=False),
     ):
-        with pytest.warns(UserWarning, match="stored as one|only") as caught:
+        with pytest.warns(UserWarning, match="only") as caught:
             way()
         assert f"only {share:.0%} of the parameters" in str(caught[0].message)
 

@@ -83,7 +83,7 @@ def test_experts_are_quantized_and_routers_are_not(device, tmp_path, kind):
     nc.convert(tmp_path / "float", tmp_path / "out", "int8_token", progress=False)
     loaded = nc.load(tmp_path / "out", device=device)
     names = quantized_layers(loaded)
-    assert sum(".experts." in name for name in names) == 12
+    assert isinstance(loaded.model.layers[0].mlp.experts, nc.Experts)
     assert not any(name.endswith("gate") for name in names)
     assert relative_error(logits(loaded), logits(model)) < 0.02
     assert torch.equal(logits(pickle.loads(pickle.dumps(loaded))), logits(loaded))
@@ -306,7 +306,7 @@ def test_the_current_folder_is_not_replaced(source, capsys, monkeypatch):
     [
         ("llama", {"hidden_size": 192}, "14 weights end in a partial block"),
         ("mixtral", {}, "may refuse or misread quantized experts"),
-        ("granitemoe", {}, "stored as one tensor are left"),
+        ("granitemoe", {}, "some releases of vLLM cannot serve"),
     ],
 )
 def test_caveats_are_warned_of(tmp_path, capsys, kind, sizes, message):

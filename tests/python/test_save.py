@@ -81,11 +81,9 @@ def test_a_tied_head_that_was_quantized(tmp_path):
     assert_reloads(nc.quantize_model(small_model(tie_word_embeddings=True), "int8_token", skip=()), tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:only")
 def test_float_experts(tmp_path):
-    assert_reloads(
-        nc.quantize_model(small_model("mixtral", num_experts_per_tok=8), "int4_group128"), tmp_path
-    )
+    model = small_model("mixtral", num_experts_per_tok=8)
+    assert_reloads(nc.quantize_model(model, "int4_group128", skip=["lm_head", "experts"]), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq_8bit", "modelopt", "fp8", "on load"])

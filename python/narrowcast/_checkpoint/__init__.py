@@ -11,14 +11,14 @@ import torch
 from narrowcast._core.checks import PathLike
 from narrowcast._core.scheme import Scheme
 
-FileFormat = Literal["fp8", "compressed-tensors"]
+FileFormat = Literal["fp8", "compressed-tensors", "mxfp4"]
 
 
 @dataclasses.dataclass(frozen=True)
 class ConvertedLayer:
     name: str
     shape: tuple[int, int]
-    scheme: Scheme | None  # None where no block that the format allows divides K
+    scheme: Scheme | None  # None where it does not fit the blocks that the format allows
     error: float  # the norm of the weight's error, over that of the weight
     bytes_before: int
     bytes_after: int
@@ -59,9 +59,9 @@ def load(
 def convert(
     source: PathLike,
     destination: PathLike,
-    scheme: str,
+    scheme: str | Scheme,
     *,
-    activations: str | None = None,
+    activations: str | Scheme | None = None,
     format: FileFormat | None = None,
     skip: str | Iterable[str] = (),
     device: torch.device | str = "cpu",
@@ -73,9 +73,10 @@ def convert(
 
     Args:
         source: a folder, or a model's name on the Hugging Face Hub.
-        scheme, activations: presets' names. Without `activations` the result is weight-only, but for
-            fp8_block128, which goes with fp8_group128.
-        format: the default is "fp8" for fp8_block128, and else "compressed-tensors".
+        scheme, activations: any that the format holds. Without `activations` the result is weight-only,
+            but for fp8_block128, which goes with fp8_group128.
+        format: the default is "fp8" for fp8_block128, and else "compressed-tensors". "mxfp4" is
+            gpt-oss's own, and holds only its experts.
         skip: more modules to leave, as in `quantize_model`. The output layers are always left.
         overwrite: allows replacing a checkpoint at `destination`, once the new one is complete. A folder
             that holds anything else is refused.

@@ -21,10 +21,13 @@ _LAYER_COUNT = re.compile(r"((n|num)_(\w+_)?|(en|de)coder_)layers?|(n|num)_block
 _MODULES_PER_TENSOR, _FREE_MODULES = 10, 5_000
 MAX_BUFFER_BYTES = 16 * 10**9
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
+MODELOPT_FILE = "hf_quant_config.json"
+BESIDE = "settings_beside"  # the key under which that file's settings join those of config.json
 _SETTINGS_FILES = {
-    "hf_quant_config.json": "modelopt",
+    MODELOPT_FILE: "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
+    "quantization_config.json": "auto-round",
 }
 
 
@@ -67,13 +70,20 @@ class Description:
                         "config_groups",
                         "quantization_config",
                     }:
-                        return settings
+                        return self._with_modelopt_file(settings)
         for name, method in _SETTINGS_FILES.items():
             if (path := self.path.with_name(name)).exists():
                 self.settings_path = path
                 return {"quant_method": method, **read_json(path)}
         self._source.check_not_a_state_dict()
         return None
+
+    def _with_modelopt_file(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """ModelOpt may leave the settings of its source in config.json, or only a summary of its own."""
+        settings = {key: value for key, value in settings.items() if key != BESIDE}
+        if (path := self.path.with_name(MODELOPT_FILE)).exists():
+            settings[BESIDE] = read_json(path) | {"quant_method": "modelopt"}
+        return settings
 
     def model(self, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
         """The model's class, its config with no quantization, and the options that were not the config's."""

@@ -1,7 +1,7 @@
 """Streams a float checkpoint into a quantized one."""
 
+import collections
 import math
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,25 +17,21 @@ from narrowcast._checkpoint.companions import companions_of
 from narrowcast._checkpoint.config import Description
 from narrowcast._checkpoint.destination import drafting
 from narrowcast._checkpoint.hub import find_folder
+from narrowcast._checkpoint.joins import may_be_joined
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import Trimmer
+from narrowcast._checkpoint.selection import Selection
+from narrowcast._checkpoint.serving import experts_caveat, schemes_for, vllm_caveats
+from narrowcast._checkpoint.settings import settings
 from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner
 from narrowcast._core.checks import PathLike
 from narrowcast._core.layouts import ceil_div
 from narrowcast._core.quantized import Quantized
 from narrowcast._functions.quantize import dequantize
-from narrowcast._layers.choice import HEAD, as_patterns, choose, linear_layers, warn_if_little
-from narrowcast._layers.hosts import is_conv1d
-from narrowcast._layers.linear import float_weight
+from narrowcast._layers.blueprint import Blueprint
+from narrowcast._layers.choice import linear_layers, warn_if_little
 from narrowcast._layers.model import finite_amax
 
-# Engines join each of these sets into one weight, which can have only one global scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 _PIECE = 2**18  # values at a time, where a whole float32 copy would be too large
 
 
@@ -55,102 +51,116 @@ class _Converter:
     ) -> None:
         self._source, self._model = placement.source, placement.model
         self._writer, self._device = writer, device
-        placement.float_keys()  # refuses what is missing or misshapen
-        keys = {name: placement.stored_key(f"{name}.weight") for name in linear_layers(self._model)}
-        stored_names = {name: owner(key) for name, key in keys.items() if key is not None}
-        choice = choose(self._model, (*as_patterns(skip), HEAD), stored_names)
-        # Where transformers splits or joins a layer's weight, the result has it as the model does.
-        made = {
-            each
-            for each in placement.reshapings.values()
-            if any(owner(name) in choice.quantized for name in each.targets)
-        }
-        self._reshaping_of = {key: each for each in made for key in each.patterns}
-        self._reshaped_floats = [name for name, each in placement.reshapings.items() if each not in made]
-        self._maker_of = {name: each for each in made for name in each.targets}
-        # The layer's name in the model, by its weight's name in the result.
-        self._chosen = {
-            keys[name] or f"{name}.weight": name
-            for name in choice.quantized
-            if keys[name] or f"{name}.weight" in self._maker_of
-        }
-        self._modules = {name: choice.quantized[name] for name in self._chosen.values()}
-        fitting = [each for each in self._modules.values() if writer.scheme_for(float_weight(each).shape[1])]
-        if not fitting:
+        self._selection = selection = Selection(placement, skip, whole_stacks=writer.format == "mxfp4")
+        self._matrices, self._schemes = selection.matrices, schemes_for(writer, selection.matrices)
+        selection.keep(self._schemes)
+        self._modules = {self._matrices[name].module for name in self._schemes}
+        self._experts = {name: each for name, each in placement.blueprints.items() if name in self._modules}
+        if writer.format == "mxfp4" and not (self._experts and all(map(_is_gpt_oss, self._experts.values()))):
+            raise ValueError(
+                f"the mxfp4 format holds only gpt-oss's experts, and {self._source.folder} has none"
+            )
+        if not self._schemes:
             raise ValueError(
                 f"{self._source.folder} has no layer to quantize: each is skipped, does not fit this "
                 "scheme's groups, or is not a plain nn.Linear"
             )
-        warn_if_little(self._model, fitting, choice.exempt.values())
+        modules = [self._model.get_submodule(name) for name in self._modules]
+        warn_if_little(self._model, modules, selection.choice.exempt.values())
+        # Tools know a layer by its name in the files or by that in the model, so these have both.
+        self._left = {*linear_layers(self._model), *placement.blueprints} - self._modules
+        self._left |= {owner(key) for name in self._left if (key := placement.stored_key(f"{name}.weight"))}
+        self._sharers = collections.defaultdict(list)
+        for name, of in self._schemes.items():
+            if writer.shares_scales(of) and may_be_joined(name):
+                self._sharers[owner(name), self._matrices[name].shape[1]].append(name)
         self._amaxes: dict[str, Tensor] = {}
-        self._left: set[str] = set()
+        self._float_owners: set[str] = set()
+        # Those that no scheme fits are reported where their tensors come.
+        self._unfit = collections.defaultdict(list)
+        for name, matrix in self._matrices.items():
+            if name not in self._schemes:
+                self._unfit[matrix.source].append(name)
         self.layers: list[ConvertedLayer] = []
         self.bytes_read = 0
 
     def caveats(self) -> Iterator[str]:
-        """What users would otherwise learn only from a wrong or large result."""
-        form = writers.Form(self._writer.weights, self._writer.activations)
-        forms = dict.fromkeys(self._modules, form)
+        """What users would otherwise learn only from a wrong result, or an engine that fails."""
+        writer = self._writer
+        if writer.format == "mxfp4":
+            return
+        matrices = {name: self._matrices[name] for name in self._schemes}
+        forms = {each.name: writers.Form(writer.weights, writer.activations) for each in matrices.values()}
         yield from transformers_caveats(
-            self._model, forms, self._writer.format, self._reshaped_floats, self._model.config.dtype
+            self._model, forms, writer.format, self._selection.reshaped_floats, self._model.config.dtype
         )
-        for key, stored in self._source.stored.items():
-            if len(stored.shape) == 3 and re.search("experts|moe", key):
-                yield f"experts that are stored as one tensor are left as they are, such as {key}"
-                break
+        yield from vllm_caveats(writer, matrices, self._schemes, sorted(self._left))
+        biases = any(stack.bias for each in self._experts.values() for stack in each.stacks)
+        if (caveat := experts_caveat(matrices, biases)) is not None:
+            yield caveat
 
     def tensors_for(self, key: str) -> dict[str, Tensor]:
-        if (reshaping := self._reshaping_of.get(key)) is None:
-            floats = {key: self._source.tensor(key)}
-        else:
-            floats = reshaping.run(self._source, self._model) if key == next(iter(reshaping.patterns)) else {}
+        floats = self._selection.floats(key)
+        result: dict[str, Tensor] = {}
+        self._measure(key, floats)
+        for name in self._unfit.get(key, ()):
+            shape = self._matrices[name].shape
+            size = math.prod(shape) * next(iter(floats.values())).itemsize
+            self.layers.append(ConvertedLayer(name, shape, None, 0.0, size, size))
+        for name, tensor in floats.items():
+            self.bytes_read += tensor.nbytes
+            if self._is_chosen(name):
+                result |= self._encoded(owner(name), tensor)
+                continue
+            with naming(self._source.stored[key].path):
+                check_no_nan(name, tensor)
+            if tensor.dim() == 2 and name.endswith("weight"):
+                self._float_owners.add(owner(name))
+            result[name] = tensor
+        return result
+
+    def _is_chosen(self, key: str) -> bool:
+        return key.endswith(".weight") and owner(key) in self._schemes
+
+    def _measure(self, key: str, floats: dict[str, Tensor]) -> None:
         with naming(self._source.stored[key].path):
-            return {name: part for each in floats.items() for name, part in self._encoded(*each).items()}
+            for name, tensor in floats.items():
+                if self._is_chosen(name) and owner(name) not in self._amaxes:
+                    self._amaxes[owner(name)] = finite_amax(name, tensor)
 
-    def _encoded(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        self.bytes_read += tensor.nbytes
-        if tensor.dim() == 2:
-            self._left.add(owner(key))
-        if key not in self._chosen:
-            check_no_nan(key, tensor)
-            return {key: tensor}
-        before = tensor.nbytes
-        transposed = is_conv1d(self._modules[self._chosen[key]])
-        n, k = tensor.T.shape if transposed else tensor.shape
-        if (of := self._writer.scheme_for(k)) is None:
-            check_no_nan(key, tensor)
-            self.layers.append(ConvertedLayer(owner(key), (n, k), None, 0.0, before, before))
-            return {key: tensor}
-        tensor = (tensor.T.contiguous() if transposed else tensor).to(self._device)
-        self._amaxes[key] = finite_amax(key, tensor).cpu()
-        q, parts = self._writer.encode(tensor, of, self._shared_amax(key) if of.two_level else None)
-        after = sum(part.nbytes for part in parts.values())
-        self.layers.append(ConvertedLayer(owner(key), (n, k), of, _relative_error(tensor, q), before, after))
-        if transposed:
-            parts.setdefault("weight", native.guard())
-        return {f"{owner(key)}.{leaf}": part for leaf, part in parts.items()}
-
-    def _shared_amax(self, key: str) -> Tensor:
-        parent, dot, leaf = owner(key).rpartition(".")
-        fused = [f"{parent}{dot}{name}.weight" for name in next((s for s in _FUSED if leaf in s), (leaf,))]
-        fused = [each for each in fused if each in self._chosen]
-        for each in fused:
+    def _shared_amax(self, name: str) -> Tensor:
+        names = self._sharers.get((owner(name), self._matrices[name].shape[1]), [])
+        for each in (names := names if name in names else [name]):
             if each not in self._amaxes:
-                maker = self._maker_of.get(each)
-                weight = maker.run(self._source, self._model)[each] if maker else self._source.tensor(each)
-                with naming(self._source.folder if maker else self._source.stored[each].path):
-                    self._amaxes[each] = finite_amax(each, weight).cpu()
-        return torch.stack([self._amaxes[each] for each in fused]).amax(0)
+                self._measure(key := self._matrices[each].source, self._selection.floats(key))
+        return torch.stack([self._amaxes[each] for each in names]).amax(0)
+
+    def _encoded(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        matrix, of, weight = self._matrices[name], self._schemes[name], weight.contiguous().to(self._device)
+        amax = self._shared_amax(name) if self._writer.shares_scales(of) else None
+        q, parts = self._writer.encode(weight, of, amax)
+        after = sum(part.nbytes for part in parts.values())
+        self.layers.append(
+            ConvertedLayer(name, matrix.shape, of, _relative_error(weight, q), weight.nbytes, after)
+        )
+        if self._writer.format == "mxfp4":
+            count = self._experts[matrix.module].count
+            return {f"{name}_{leaf}": part.unflatten(0, (count, -1)) for leaf, part in parts.items()}
+        if matrix.conv1d:
+            parts.setdefault("weight", native.guard())
+        return {f"{name}.{leaf}": part for leaf, part in parts.items()}
 
     def settings(self) -> dict[str, object]:
-        """Tools know a layer by its name in the files or by that in the model, so this gives both."""
         named: dict[writers.Form, list[str]] = {}
-        for layer in self.layers:
-            if layer.scheme is not None:
-                names = dict.fromkeys((layer.name, self._chosen[f"{layer.name}.weight"]))
-                named.setdefault(writers.Form(layer.scheme, self._writer.activations), []).extend(names)
-        left = {*self._left, *linear_layers(self._model)}.difference([""], *named.values())
-        return writers.settings(self._writer.format, named, sorted(left))
+        for name, of in self._schemes.items():
+            names = dict.fromkeys((name, self._matrices[name].name))
+            named.setdefault(writers.Form(of, self._writer.activations), []).extend(names)
+        left = (self._left | self._float_owners).difference([""], *named.values())
+        return settings(self._writer.format, named, sorted(left))
+
+
+def _is_gpt_oss(blueprint: Blueprint) -> bool:
+    return blueprint.interleaved and all(stack.transposed and stack.bias for stack in blueprint.stacks)
 
 
 def _empty_model(description: Description) -> Any:
@@ -176,7 +186,7 @@ def convert(
     description = Description(source)
     if description.quantization() is not None:
         raise ValueError(f"{local} is already quantized; convert the float checkpoint that it came from")
-    converter = _Converter(Placement(_empty_model(description), source), writer, skip, device)
+    converter = _Converter(Placement(_empty_model(description), source, separate=True), writer, skip, device)
     companions = companions_of(source, description.json.get("model_type"), destination, remote)
     sizes = {key: math.prod(stored.shape) for key, stored in source.stored.items()}
     trimmer = Trimmer()

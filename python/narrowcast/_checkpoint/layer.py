@@ -1,5 +1,6 @@
 """One layer's stored tensors, and the steps that several formats share in reading them."""
 
+import copy
 import functools
 import math
 import re
@@ -16,15 +17,32 @@ from narrowcast._checkpoint.source import Source, check_no_nan
 from narrowcast._core import blocks
 from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, ceil_div
 from narrowcast._core.quantized import Quantized
-from narrowcast._core.scheme import Scheme, label
+from narrowcast._core.scheme import PRESETS, Scheme, label
 from narrowcast._layers.linear import Linear, check_schemes
+from narrowcast._layers.smoothed import SmoothedLinear
+from narrowcast._layers.weight import tensor_like
 
-FP8_FORMATS = {dtype: name for name, dtype in CODE_DTYPES.items() if dtype.is_floating_point}
+FP8_FORMATS: dict[torch.dtype, Any] = {
+    dtype: name for name, dtype in CODE_DTYPES.items() if dtype.is_floating_point
+}
 _SCALE_FORMATS = {dtype: name for name, dtype in SCALE_DTYPES.items()}
 # They serve quantized activations, outputs or caches, which may as well stay in 16 bits.
-_FOR_INPUTS = {"input_scale", "input_global_scale", "input_zero_point"}
-_OPTIONAL = {*_FOR_INPUTS, "output_scale", "k_scale", "v_scale"}
-_SPELLINGS = {"activation_scale": "input_scale", "act_scale": "input_scale"}
+_FOR_INPUTS = {"input_scale", "input_global_scale", "input_scale_2", "input_zero_point"}
+_OPTIONAL = {*_FOR_INPUTS, "output_scale", "output_zero_point", "k_scale", "v_scale", "k_bias", "v_bias"}
+_SPELLINGS = dict.fromkeys(("activation_scale", "act_scale", "qscale_act"), "input_scale")
+# What makers call a weight's scales. All of them multiply.
+_SCALES = ("weight_scale", "weight_scale_inv", "scales", "scale", "qscale_weight")
+_FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+
+
+class MismatchError(ValueError):
+    """A tensor's shape or type is not the one that the settings imply."""
+
+
+@functools.cache
+def _scheme(format: Any, block: blocks.Block, scale: torch.dtype, zero_point: bool) -> Scheme:
+    scale_format: Any = _SCALE_FORMATS[scale]
+    return Scheme(format, block, scale_format, zero_point=zero_point)
 
 
 @functools.cache
@@ -44,16 +62,23 @@ class LayerParts(NamedTuple):
     activations: Scheme | None
     input_scale: Tensor | None
     input_order: Tensor | None
+    input_factors: Tensor | None = None
 
     def layer(self) -> Linear:
-        weight, bias, activations, scale, order = self
+        weight, bias, activations, scale, order, factors = self
+        if factors is not None:
+            return SmoothedLinear(factors, weight, bias, activations, input_scale=scale, input_order=order)
         return Linear(weight, bias, activations, input_scale=scale, input_order=order)
+
+    def values(self) -> Tensor:
+        return tensor_like(self.weight, self.input_order, self.input_factors)._values()
 
 
 class StoredLayer:
     """`keys` has each tensor's stored name by its last part. `kind` is the name of the layer's class."""
 
     device: torch.device  # transformers tells it just before the layer is read
+    _quiet = False
 
     def __init__(
         self,
@@ -70,10 +95,32 @@ class StoredLayer:
         self._unread = set(self._keys)
         self._source, self.dtype = source, dtype
         # In the model, and in the files.
-        self.names = [name, *{key.rpartition(".")[0] for key in self._keys.values()}]
+        self.names = [name, *sorted({key.rpartition(".")[0] for key in self._keys.values()})]
 
     def has(self, leaf: str) -> bool:
         return leaf in self._keys
+
+    def stored_dtype(self, leaf: str) -> str | None:
+        """As safetensors names it."""
+        return self._source.stored[self._keys[leaf]].dtype if self.has(leaf) else None
+
+    def has_floats(self) -> bool:
+        return self.has("weight") and self._source.stored[self._keys["weight"]].holds_values
+
+    def headers(self) -> tuple[Any, ...]:
+        """Layers that agree in this differ only in their values."""
+        stored = self._source.stored
+        return (
+            self.n,
+            self.k,
+            *sorted((leaf, stored[key].shape, stored[key].dtype) for leaf, key in self._keys.items()),
+        )
+
+    def for_trial(self) -> "StoredLayer":
+        """A copy on the CPU, whose reading leaves no trace and gives no warning."""
+        trial = copy.copy(self)
+        trial._unread, trial._quiet, trial.device = set(self._unread), True, torch.device("cpu")
+        return trial
 
     def place(self) -> Path:
         """Its file, or the folder if its tensors lie in several."""
@@ -105,20 +152,33 @@ class StoredLayer:
         shape = tensor.shape if shape is None else shape
         fits = [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
         if not fits or tensor.dtype not in dtypes:
-            raise ValueError(
+            raise MismatchError(
                 f"{key} is {tensor.dtype} of shape {list(tensor.shape)}, and config.json needs "
                 f"{' or '.join(map(str, dtypes))} of shape {list(shape)}"
             )
         self._unread.discard(leaf)
-        tensor = tensor.reshape(shape).to(self.device)
-        check_no_nan(key, tensor)
-        if "scale" in leaf and tensor.dtype in FLOAT_DTYPES and tensor.isinf().any():
+        tensor = (tensor.view(torch.uint8) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor).reshape(
+            shape
+        )
+        if "scale" not in leaf or tensor.dtype not in FLOAT_DTYPES:
+            tensor = tensor.to(self.device)
+            check_no_nan(key, tensor)
+            return tensor
+        # Scales are small, and are checked before they move, so that the host does not wait for a GPU.
+        least, greatest = map(float, tensor.aminmax()) if tensor.numel() else (1, 1)
+        if not math.isfinite(least + greatest):
+            check_no_nan(key, tensor)
             raise ValueError(f"{key} holds infinity; the checkpoint is damaged")
-        if leaf in ("input_scale", "weight_global_scale") and not (tensor > 0).all():
-            raise ValueError(
-                f"{key} is {tensor.min().item()}, and must be positive; the checkpoint is damaged"
-            )
-        return tensor
+        if leaf in ("input_scale", "weight_global_scale", "pre_quant_scale") and least <= 0:
+            raise ValueError(f"{key} is {least}, and must be positive; the checkpoint is damaged")
+        return tensor.to(self.device)
+
+    def inverse(self, leaf: str, shape: tuple[int, ...]) -> Tensor:
+        """A scale that multiplies, from a stored one that divides."""
+        divisor = self.read(leaf, shape, *FLOAT_DTYPES).float()
+        if not divisor.all():
+            raise ValueError(f"{self._keys[leaf]} holds 0, and it divides; the checkpoint is damaged")
+        return torch.ones_like(divisor) / divisor
 
     def check_scales(self, leaf: str, scale: Tensor, weight: Quantized) -> None:
         """Only a weight of zeros has no scale but 0. With zero points, its codes are alike but not 0."""
@@ -135,8 +195,31 @@ class StoredLayer:
             for length, size in zip((self.n, self.k), block, strict=True)
         )
 
-    def scales(self, leaf: str, block: blocks.Block) -> Tensor:
-        return self.read(leaf, self.grid(block), *FLOAT_DTYPES, torch.float8_e8m0fnu)
+    def _scale_leaf(self) -> str:
+        return next(
+            (leaf for leaf in _SCALES if self.has(leaf)), "scales" if self.has("blocks") else _SCALES[0]
+        )
+
+    def has_e8m0_scales(self) -> bool:
+        return self.stored_dtype(self._scale_leaf()) in ("U8", "F8_E8M0")
+
+    def scales(self, block: blocks.Block, *, e8m0: bool = False) -> Tensor:
+        """`e8m0` says that they are such, and so may be plain bytes."""
+        if e8m0:
+            return self._byte_scales(block, torch.float8_e8m0fnu)
+        return self.read(self._scale_leaf(), self.grid(block), *FLOAT_DTYPES, torch.float8_e8m0fnu)
+
+    def _byte_scales(self, block: blocks.Block, dtype: torch.dtype) -> Tensor:
+        scale = self.read(leaf := self._scale_leaf(), self.grid(block), dtype, torch.uint8)
+        if scale.dtype != dtype:
+            check_no_nan(self._keys[leaf], scale := scale.view(dtype))
+        return scale
+
+    def fp8(self, block: blocks.Block) -> Quantized:
+        data, e8m0 = self.read("weight", (self.n, self.k), *FP8_FORMATS), self.has_e8m0_scales()
+        if e8m0 and block == (1, 32) and data.dtype == torch.float8_e4m3fn:
+            return self.small_floats(data, PRESETS["mxfp8"])
+        return self.weight(data, self.scales(block, e8m0=e8m0), FP8_FORMATS[data.dtype], block)
 
     def weight(
         self, data: Tensor, scale: Tensor, format: Any, block: blocks.Block, zero_point: Tensor | None = None
@@ -151,25 +234,46 @@ class StoredLayer:
         if zero_point is not None:
             zero_point = blocks.refined(zero_point.int(), (self.n, self.k), block, finer)
             zero_point = zero_point if zero_point.any() else None
-        scale_format: Any = _SCALE_FORMATS[scale.dtype]
-        of = Scheme(format, finer, scale_format, zero_point=zero_point is not None)
+        of = _scheme(format, finer, scale.dtype, zero_point is not None)
         return Quantized(data, scale, of, zero_point=zero_point, columns=self.k, dtype=self.dtype)
 
     def weight_of_fields(
-        self, fields: Tensor, scale: Tensor, zeros: Tensor, bits: int, block: blocks.Block
+        self, fields: Tensor, scale: Tensor, zeros: Tensor | None, bits: int, block: blocks.Block
     ) -> Quantized:
-        """From unsigned codes [N, K], and scales and unsigned zero points [N, G]."""
-        zero_point = zeros.int() - 2 ** (bits - 1)
-        return self.weight(codes_of_fields(fields, bits), scale, INTEGER_FORMATS[bits], block, zero_point)
+        """From unsigned codes [N, K], and scales and unsigned zero points [N, G].
 
-    def small_floats(self, leaf: str, of: Scheme, global_scale: Tensor | None = None) -> Quantized:
-        """NVFP4, MXFP4 or MXFP8."""
-        columns = ceil_div(self.k, 2) if of.format == "e2m1" else self.k
-        data = self.read(leaf, (self.n, columns), CODE_DTYPES[of.format])
-        scale = self.read("weight_scale", self.grid(of.block), SCALE_DTYPES[of.scale_format], torch.uint8)
-        q = Quantized(data, scale, of, global_scale=global_scale, columns=self.k, dtype=self.dtype)
-        check_no_nan(self._keys["weight_scale"], q.scale)
-        return q
+        Without `zeros`, they are the middle of the codes' range. Codes are widened to 4 or 8 bits.
+        """
+        zero_point = None if zeros is None else zeros.int() - 2 ** (bits - 1)
+        if (wide := 4 if bits <= 4 else 8) != bits:
+            fields = fields + (2 ** (wide - 1) - 2 ** (bits - 1))
+        return self.weight(codes_of_fields(fields, wide), scale, INTEGER_FORMATS[wide], block, zero_point)
+
+    def _fp4_codes(self, leaf: str) -> Tensor:
+        return self.read(leaf, (self.n, ceil_div(self.k, 2)), *_FP4_DTYPES).view(torch.uint8)
+
+    def small_floats(self, codes: str | Tensor, of: Scheme) -> Quantized:
+        """MXFP4 or MXFP8, from the codes or the last part of their name."""
+        if isinstance(codes, str) and of.format == "e2m1":
+            codes = self._fp4_codes(codes)
+        elif isinstance(codes, str):
+            codes = self.read(codes, (self.n, self.k), CODE_DTYPES[of.format])
+        return Quantized(codes, self.scales(of.block, e8m0=True), of, columns=self.k, dtype=self.dtype)
+
+    def nvfp4(self, leaf: str, global_leaf: str, group: int) -> Quantized:
+        """compressed-tensors' `weight_global_scale` divides, and the others' global scales multiply."""
+        of, block = PRESETS["nvfp4"], (1, group)
+        if group % 16:
+            raise ValueError(f"{self.names[-1]} has a group_size of {group}; it must be a multiple of 16")
+        data, scale = self._fp4_codes(leaf), self._byte_scales(block, torch.float8_e4m3fn)
+        scale = blocks.refined(scale, (self.n, self.k), block, of.block)
+        if global_leaf == "weight_global_scale":
+            global_scale = self.inverse(global_leaf, (1,))
+        else:
+            global_scale = self.read(global_leaf, (1,), *FLOAT_DTYPES).float()
+        weight = Quantized(data, scale, of, global_scale=global_scale, columns=self.k, dtype=self.dtype)
+        self.check_scales(global_leaf, global_scale.clamp(min=0), weight)
+        return weight
 
     def order(self, leaf: str, group: int) -> Tensor | None:
         """The order of columns that puts each group's together, unless they are so already."""
@@ -191,16 +295,18 @@ class StoredLayer:
         *,
         static: bool = False,
         order: Tensor | None = None,
+        factors: Tensor | None = None,
     ) -> LayerParts:
         """`activations` is a description where no Scheme can stand for them."""
         if isinstance(activations, Scheme) and not _can_multiply(weight.scheme, activations):
             activations = label(activations)
         if isinstance(activations, str):
-            warnings.warn(
-                f"no kernel multiplies {activations} activations by {label(weight.scheme)} weights, "
-                "so those activations stay in 16 bits",
-                stacklevel=1,
-            )
+            if not self._quiet:
+                warnings.warn(
+                    f"no kernel multiplies {activations} activations by {label(weight.scheme)} weights, "
+                    "so those activations stay in 16 bits",
+                    stacklevel=1,
+                )
             activations = None
             self.discard(*_FOR_INPUTS)
         input_scale = self.read("input_scale", (1,), *FLOAT_DTYPES) if static and activations else None
@@ -212,12 +318,11 @@ class StoredLayer:
             if zero.float().any():
                 raise ValueError(f"{self._keys['input_zero_point']} is not 0, though the scheme is symmetric")
         if weight.offset is None:
-            scales = [leaf for leaf in ("weight_scale", "weight_scale_inv", "scales") if self.has(leaf)]
-            self.check_scales(scales[0], weight.scale, weight)
+            self.check_scales(self._scale_leaf(), weight.scale, weight)
         if "weight" in self._unread and self._source.stored[self._keys["weight"]].shape == (1,):
             self.discard("weight")  # the guard that `save_pretrained` writes
         if unknown := self._unread - _OPTIONAL:
             raise ValueError(
                 f"{self._keys[min(unknown)]} has no meaning in this format, and cannot be ignored"
             )
-        return LayerParts(weight, bias, activations, input_scale, order)
+        return LayerParts(weight, bias, activations, input_scale, order, factors)

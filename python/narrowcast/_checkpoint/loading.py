@@ -19,12 +19,16 @@ from narrowcast._checkpoint.hub import DOWNLOAD_OPTIONS, find_folder
 from narrowcast._checkpoint.layer import StoredLayer
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import LayerQuantizer
-from narrowcast._checkpoint.readers import reader_for
+from narrowcast._checkpoint.readers import Reader, reader_for
 from narrowcast._checkpoint.scaled_activation import ScaledActivation, is_activation
 from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner, read_json
+from narrowcast._checkpoint.stored_experts import GUARD_SHAPE, StoredExperts
 from narrowcast._core.checks import PathLike, check_float_dtype
-from narrowcast._layers.choice import linear_layers
+from narrowcast._layers.behaviour import only_multiplies
+from narrowcast._layers.choice import has_usual_forward, linear_layers
+from narrowcast._layers.following import follow_state_dicts
 from narrowcast._layers.linear import Linear, float_weight
+from narrowcast._layers.mixture import Mixture, SeparateExperts
 
 _NAMED = 20  # kinds of unused tensors in a warning
 
@@ -57,6 +61,30 @@ class _Unread:
         return tensor[index]
 
 
+@dataclasses.dataclass
+class _Joined:
+    """The same for float experts that are stored one by one. transformers joins only some models' own."""
+
+    experts: StoredExperts
+    parameter: str
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.experts.floats(self.parameter)[index]
+
+
+@dataclasses.dataclass
+class _Dequantized:
+    """The same for a quantized matrix whose module does more than to multiply, such as an embedding."""
+
+    read: Reader
+    layer: StoredLayer
+
+    def __getitem__(self, index: Any) -> Tensor:
+        self.layer.device = torch.device("cpu")
+        with naming(self.layer.place()):
+            return self.read(self.layer).values()[index]
+
+
 @register_quantization_config(native.METHOD)
 class StoredConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """The settings of a checkpoint in any format. transformers makes one itself for our own format."""
@@ -81,33 +109,89 @@ class StoredQuantizer(LayerQuantizer):
         check_buffers(model, job.source.folder)
         self._read = reader_for(config.settings)
         self._placement = placement = Placement(model, job.source, job.key_mapping)
-        self._stored = stored = {}
-        for name, module in linear_layers(model).items():
-            keys, shape = placement.stored.get(name, {}), float_weight(module).shape
-            layer = StoredLayer(job.source, name, keys, shape, dtype, type(module).__name__)
-            if layer.is_quantized(module.state_dict()):
-                stored[name] = layer
-        if not stored:
+        self._stored, self._dequantized = stored, dequantized = self._quantized_layers(dtype)
+        self._experts = {
+            name: StoredExperts(keys, job.source, dtype) for name, keys in placement.experts.items()
+        }
+        self.experts = {name: each.blueprint for name, each in self._experts.items() if each.quantized}
+        self._made: dict[str, nn.Module] = {}
+        if not (stored or dequantized or placement.reshaped_layers or self.experts):
             warnings.warn(
                 f"config.json says that the model is quantized, but no layer in {min(job.source.shards)} is; "
                 "that file may be left from an earlier save",
                 stacklevel=1,
             )
-        weights = {f"{name}.weight" for name in stored}
+        sizes = {f"{name}.weight": layer.bytes_per_value() for name, layer in stored.items()}
+        sizes |= self._plan_experts(job)
+        weights = set(sizes)
         ties = model.all_tied_weights_keys
         for target in [target for target, source in ties.items() if {target, source} & weights]:
             del ties[target]
 
-        self._used = placement.float_keys(absent=weights) | self._scale_activations(dtype)
+        absent = {*weights, *job.state_dict, *(f"{name}.weight" for name in dequantized)}
+        absent |= {target for target, source in ties.items() if source in absent}
+        self._used = placement.float_keys(absent) | self._scale_activations(dtype)
+        for name, layer in dequantized.items():
+            job.state_dict[placement.key_for_weight(name)] = _Dequantized(self._read, layer)
+        self._plan_reshaped(job, dtype)
         job.state_dict.update({key: _Unread(job.source, key) for key in self._used})
         job.state_dict.update({placement.key_for_weight(name): native.guard() for name in stored})
         if config.job is None:
-            parts = r"\.(weight_(codes|scale|zero_point|global_scale|offset)|input_(scale|order))$"
+            parts = r"\.(weight_(codes|scale|zero_point|global_scale|offset)|input_(scale|order|factors))$"
             model._keys_to_ignore_on_load_unexpected = {
                 *(model._keys_to_ignore_on_load_unexpected or ()),
                 parts,
+                *(rf"{re.escape(name)}\.\d+\." for name in self.experts),
             }
-        return {name: layer.bytes_per_value() for name, layer in stored.items()}
+        return sizes
+
+    def _quantized_layers(self, dtype: torch.dtype) -> tuple[dict[str, StoredLayer], dict[str, StoredLayer]]:
+        """Those that stay quantized, and those whose modules need floats."""
+        placement, linears = self._placement, linear_layers(self._placement.model)
+        shapes = {owner(key): each.shape for key, each in placement.state.items() if key.endswith(".weight")}
+        shapes |= {name: float_weight(module).shape for name, module in linears.items()}
+        kept, dequantized = {}, {}
+        for name, shape in shapes.items():
+            if len(shape) != 2:
+                continue
+            module, keys = placement.modules[name], placement.stored.get(name, {})
+            layer = StoredLayer(placement.source, name, keys, shape, dtype, type(module).__name__)
+            if not layer.is_quantized(own := module.state_dict()) or (
+                name not in linears and layer.has_floats()
+            ):
+                continue
+            if name in linears and (has_usual_forward(module) or only_multiplies(module)):
+                kept[name] = layer
+            else:
+                dequantized[name] = layer
+                layer.discard(*own.keys() - {"weight"})
+            self._read.check(layer)
+        return kept, dequantized
+
+    def _plan_reshaped(self, job: _Job, dtype: torch.dtype) -> None:
+        for key, (keys, shape) in self._placement.reshaped_layers.items():
+            self._dequantized[key] = layer = StoredLayer(job.source, owner(key), keys, shape, dtype)
+            self._read.check(layer)
+            job.state_dict[key] = _Dequantized(self._read, layer)
+        if names := self._placement.reshaped_layers:
+            warnings.warn(
+                f"transformers joins or splits {len(names)} quantized weights, such as {next(iter(names))}, "
+                "so they are held as floats",
+                stacklevel=1,
+            )
+
+    def _plan_experts(self, job: _Job) -> dict[str, float]:
+        sizes: dict[str, float] = {}
+        for name, experts in self._experts.items():
+            keys = {f"{name}.{each}": each for each in experts.blueprint.parameters}
+            if experts.quantized:
+                experts.check(self._read.check)
+                sizes |= dict.fromkeys(keys, experts.bytes_per_value())
+                job.state_dict.update({key: torch.zeros(GUARD_SHAPE) for key in keys})
+            else:
+                job.state_dict.update({key: _Joined(experts, each) for key, each in keys.items()})
+                follow_state_dicts(self._placement.model, name, experts.blueprint, {})
+        return sizes
 
     def _scale_activations(self, dtype: torch.dtype) -> set[str]:
         placement, self._neutral, keys = self._placement, set(), set()
@@ -138,12 +222,21 @@ class StoredQuantizer(LayerQuantizer):
         with naming(stored.place()):
             return self._read(stored).layer()
 
+    def take(self, name: str, parameter: str, value: Tensor, key: str | None) -> None:
+        if name not in self._made:
+            self._made[name], schemes = self._experts[name].read(self._read, value.device)
+            follow_state_dicts(self._placement.model, name, self.experts[name], schemes)
+
+    def make_experts(self, name: str) -> nn.Module | None:
+        return self._made.pop(name, None)
+
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         # Else the model would run with the random weight that transformers gave it.
-        for name in self._stored:
-            if not isinstance(model.get_submodule(name), Linear):
+        for name in (*self._stored, *self.experts):
+            if not isinstance(model.get_submodule(name), Linear | Mixture | SeparateExperts):
                 raise ValueError(f"{name} is quantized, and transformers' rules for this model never load it")
-        used = self._used.union(self._neutral, *(layer.used_keys() for layer in self._stored.values()))
+        layers: Any = (*self._stored.values(), *self._dequantized.values(), *self._experts.values())
+        used = self._used.union(self._neutral, *(each.used_keys() for each in layers))
         if unused := self._placement.unused(used):
             _warn_of_unused(self._placement.source.folder, unused)
         del model.config.quantization_config

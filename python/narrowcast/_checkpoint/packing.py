@@ -24,7 +24,20 @@ def words_of_codes(data: Tensor, bits: int) -> Tensor:
 def fields_of_words(words: Tensor, bits: int) -> Tensor:
     """One uint8 for each unsigned field."""
     data = words.contiguous().view(torch.uint8)
-    return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    if bits in INTEGER_FORMATS:
+        return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    # Eight fields fill `bits` bytes, and one may straddle two of them.
+    runs = torch.nn.functional.pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    fields = []
+    for byte, shift in (divmod(index * bits, 8) for index in range(8)):
+        low = runs[..., byte] >> shift
+        fields.append(low | runs[..., byte + 1] << 8 - shift if shift + bits > 8 else low)
+    return torch.stack(fields, -1).flatten(-2) & (1 << bits) - 1
+
+
+def fields_of_awq_words(words: Tensor) -> Tensor:
+    """A word holds its four even 4-bit fields, and then its four odd ones."""
+    return fields_of_words(words, 4).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
 
 
 def codes_of_fields(fields: Tensor, bits: int) -> Tensor:

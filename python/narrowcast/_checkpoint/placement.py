@@ -3,7 +3,7 @@
 import copy
 import re
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +15,12 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from narrowcast._checkpoint.expert_keys import ExpertFinder, ExpertKeys
 from narrowcast._checkpoint.experts import separate_experts
 from narrowcast._checkpoint.source import Source, owner
+from narrowcast._checkpoint.stored_experts import is_quantized
 from narrowcast._layers.choice import linear_layers
+from narrowcast._layers.probing import expert_modules
 
 
 class Reshaping:
@@ -40,16 +43,30 @@ class Reshaping:
 
 
 class Placement:
-    """It separates the model's experts wherever the checkpoint has them one by one."""
+    """With `separate`, experts that the checkpoint has one by one become linear layers of the model."""
 
-    def __init__(self, model: Any, source: Source, key_mapping: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, model: Any, source: Source, key_mapping: dict[str, str] | None = None, *, separate: bool = False
+    ) -> None:
         self.model, self.source = model, source
         rules = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        self._converters, self._by_pattern = converters, by_pattern
         renamed = {key: self._renamed(key) for key in sorted(source.stored, key=dot_natural_key)}
-        separate_experts(model, {owner(name) for name in renamed.values()})
+        # The experts that transformers does not load itself, by their modules' names.
+        self.experts: dict[str, ExpertKeys] = {}
+        # All the modules of experts that still hold stacks.
+        self.blueprints = {name: each for name, each in expert_modules(model).items() if each is not None}
+        for keys in self._find_experts(renamed):
+            if not separate and (keys.singles or is_quantized(keys, source)):
+                self.experts[keys.name] = keys
+                for key in keys.stored():
+                    del renamed[key]
+            elif separate and keys.has_layers_named(renamed):
+                separate_experts(model, keys)
+                del self.blueprints[keys.name]
 
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
@@ -77,6 +94,38 @@ class Placement:
                 target, pattern = rename_source_key(f"{module}.weight", [], converters, prefix, self.state)
                 if pattern is not None and target not in self.state and f"{module}.weight" in self.state:
                     self.bypassed.add(pattern)
+        # The quantized layers that transformers converts, by the stored names that their weights would have.
+        self.reshaped_layers = dict(self._reshaped_layers())
+
+    def _reshaped_layers(self) -> Iterator[tuple[str, tuple[dict[str, str], tuple[int, int]]]]:
+        """Each with its tensors and its shape, if the conversion joins or splits rows."""
+        for module, leaves in self.stored.items():
+            if module in self.modules or not any("scale" in leaf for leaf in leaves):
+                continue
+            arguments = self._converters, self.model.base_model_prefix, self.state
+            target, pattern = rename_source_key(f"{module}.weight", [], *arguments)
+            if pattern is None or target not in self.state or self.state[target].dim() != 2:
+                continue
+            key = f"{owner(next(iter(leaves.values())))}.weight"
+            keys = leaves | ({"weight": key} if key in self.source.stored else {})
+            shapes = {leaf: self.source.stored[each].shape for leaf, each in keys.items()}
+            if rows := shapes.get("weight") or shapes.get("weight_packed") or shapes.get("qweight", ())[1:]:
+                count = shapes.get("scales", rows[:1])[-1]  # AWQ packs its rows into words
+                reshaping = self.reshapings.setdefault(target, Reshaping(self._by_pattern[pattern], target))
+                reshaping.patterns[key] = pattern
+                yield key, (keys, (count, self.state[target].shape[1]))
+
+    def _find_experts(self, renamed: dict[str, str]) -> Iterable[ExpertKeys]:
+        prefix, state = self.model.base_model_prefix, self.model.state_dict(keep_vars=True)
+
+        def follow(key: str) -> tuple[str, Any, str | None]:
+            name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, state)
+            return name, self._by_pattern.get(pattern), pattern
+
+        finder = ExpertFinder(self.blueprints, prefix, follow)
+        for key, new in renamed.items():
+            finder.add(key, new)
+        return finder.found.values()
 
     def _renamed(self, key: str) -> str:
         return str(rename_source_key(key, self._renamings, [])[0])
@@ -115,8 +164,9 @@ class Placement:
                 keys.add(key)
                 found.add(name)
         for first, reshaping in self.reshapings.items():
-            self._check_values(reshaping.patterns, self.state[first])
-            keys.update(reshaping.patterns)
+            floats = [key for key in reshaping.patterns if key not in self.reshaped_layers]
+            self._check_values(floats, self.state[first])
+            keys.update(floats)
             found.update(reshaping.targets)
         # Tied tensors need only one between them.
         ties = self.model.all_tied_weights_keys
@@ -146,6 +196,7 @@ class Placement:
             for leaf, key in leaves.items()
             if key not in used
         }
+        names |= {key: key for each in self.experts.values() for key in each.stored() if key not in used}
         left = self._unexcused(unexpected_keys=[*names, *names.values()]).unexpected_keys - derived
         return [key for key, name in names.items() if {key, name} <= left and not _is_mask(key)]
 

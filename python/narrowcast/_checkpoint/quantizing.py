@@ -1,12 +1,13 @@
 """Quantizes a float checkpoint's layers as `from_pretrained` reads them."""
 
 import contextlib
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -16,10 +17,13 @@ from narrowcast._checkpoint.source import Source, naming
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, as_scheme
 from narrowcast._functions.quantize import quantize
+from narrowcast._layers.blueprint import Role
 from narrowcast._layers.choice import HEAD, as_patterns, choose, warn_if_little
+from narrowcast._layers.following import follow_state_dicts
 from narrowcast._layers.holder import aligned
 from narrowcast._layers.hosts import is_conv1d
 from narrowcast._layers.linear import Linear, check_schemes, float_weight
+from narrowcast._layers.mixture import mixture_of, quantize_stack
 from narrowcast._layers.model import finite_amax
 from narrowcast._layers.swap import accept_older_state_dicts
 
@@ -73,44 +77,83 @@ NarrowcastConfig.__module__ = "narrowcast.transformers"
 
 @register_quantizer(METHOD)
 class FloatQuantizer(LayerQuantizer):
+    # For each module of experts, and each of its parameters that has been read: the projections' parts.
+    _taken: dict[str, dict[str, dict[Role, Any]]]
+
     def plan(self, model: Any, dtype: torch.dtype, files: list[str]) -> dict[str, float]:
         config = self.quantization_config
         shards = [Path(file) for file in files if file.endswith(".safetensors")]
         self._source = Source(shards[0].parent if shards else Path(), shards)
         self._source.check_not_a_state_dict()
         choice = choose(model, (*config.skip, HEAD))
-        if not choice.quantized:
+        if not choice.quantized and not choice.experts:
             raise ValueError(f"{type(model).__name__} has no layer to quantize that is not skipped")
-        warn_if_little(model, choice.quantized.values(), choice.exempt.values())
+        warn_if_little(model, choice.modules(model), choice.exempt.values())
         accept_older_state_dicts(model, choice, config.weights, config.activations)
+        self.experts, self._taken = choice.experts, {}
+        for name, blueprint in choice.experts.items():
+            schemes = dict.fromkeys(blueprint.roles, (config.weights, config.activations))
+            follow_state_dicts(model, name, blueprint, schemes)
         model.is_quantized, model.quantization_method = True, METHOD
         # transformers would take codes for values, and a layer of packed codes for a new one.
         for key, stored in self._source.stored.items():
-            if key.endswith((".qweight", ".weight_packed")) or (
-                key.endswith(".weight") and not stored.holds_values
+            if key.endswith((".qweight", "_packed", "_proj_blocks")) or (
+                key.endswith((".weight", "_proj")) and not stored.holds_values
             ):
                 raise ValueError(f"{stored.path} is already quantized, as {key} shows; open it with nc.load")
 
-        def size(shape: torch.Size) -> float:
+        def size(shape: Sequence[int]) -> float:
             parts = Quantized.empty(shape, config.weights, device="meta")._parts()
-            return sum(part.nbytes for part in parts if part is not None) / max(shape.numel(), 1)
+            return sum(part.nbytes for part in parts if part is not None) / max(math.prod(shape), 1)
 
-        return {name: size(float_weight(layer).shape) for name, layer in choice.quantized.items()}
+        sizes = {
+            f"{name}.weight": size(float_weight(layer).shape) for name, layer in choice.quantized.items()
+        }
+        for name, blueprint in choice.experts.items():
+            sizes |= {f"{name}.{each}": dtype.itemsize for each in blueprint.parameters}
+            sizes |= {
+                f"{name}.{each.name}": size(blueprint.shape(each.roles[0])) for each in blueprint.stacks
+            }
+        return sizes
 
     def make(self, name: str, layer: Any, weight: Tensor, key: str | None) -> Linear:
-        if weight.shape != layer.weight.shape:
+        weight, config = self._checked(f"{name}.weight", weight, layer.weight, key), self.quantization_config
+        return Linear(
+            quantize(weight.mT if is_conv1d(layer) else weight, config.weights), None, config.activations
+        )
+
+    def take(self, name: str, parameter: str, value: Tensor, key: str | None) -> None:
+        blueprint = self.experts[name]
+        value = self._checked(f"{name}.{parameter}", value, blueprint.module.get_parameter(parameter), key)
+        parts: dict[Role, Any] = blueprint.split(parameter, value)
+        if any(parameter == stack.name for stack in blueprint.stacks):
+            parts = {
+                role: quantize_stack(each, self.quantization_config.weights) for role, each in parts.items()
+            }
+        self._taken.setdefault(name, {})[parameter] = parts
+
+    def make_experts(self, name: str) -> nn.Module | None:
+        blueprint = self.experts[name]
+        if (taken := self._taken.pop(name, None)) is None:
+            return None
+        if missing := [each for each in blueprint.parameters if each not in taken]:
+            raise ValueError(f"the tensor {name}.{missing[0]} is missing from {self._source.folder}")
+        stacks = {role: part for each in blueprint.stacks for role, part in taken.pop(each.name).items()}
+        biases = {role: part for each in taken.values() for role, part in each.items()}
+        return mixture_of(blueprint, stacks, biases, self.quantization_config.activations)
+
+    def _checked(self, name: str, weight: Tensor, empty: Tensor, key: str | None) -> Tensor:
+        if weight.shape != empty.shape:
             raise ValueError(
-                f"{name}.weight has shape {list(weight.shape)} in the checkpoint, "
-                f"and config.json needs {list(layer.weight.shape)}"
+                f"{name} has shape {list(weight.shape)} in the checkpoint, "
+                f"and config.json needs {list(empty.shape)}"
             )
         # transformers maps its files, and each page that is read would count as memory until the end.
         if key in self._source.stored and weight.is_cpu and not weight.untyped_storage().resizable():
             weight = self._source.tensor(key)
         weight = aligned(weight.detach())
-        weight = weight.mT if is_conv1d(layer) else weight
         with (
             naming(self._source.stored[key].path) if key in self._source.stored else contextlib.nullcontext()
         ):
-            finite_amax(f"{name}.weight", weight)
-        config = self.quantization_config
-        return Linear(quantize(weight, config.weights), None, config.activations)
+            finite_amax(name, weight)
+        return weight

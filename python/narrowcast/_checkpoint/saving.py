@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
@@ -16,10 +16,15 @@ from narrowcast._checkpoint import native, writers
 from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.quantizer import InferenceQuantizer
 from narrowcast._checkpoint.scaled_activation import ScaledActivation
+from narrowcast._checkpoint.settings import settings
 from narrowcast._checkpoint.source import owner
+from narrowcast._checkpoint.stored_experts import GUARD_SHAPE
+from narrowcast._layers.blueprint import projection_names
 from narrowcast._layers.choice import linear_layers
+from narrowcast._layers.holder import WeightHolder
 from narrowcast._layers.hosts import is_conv1d
 from narrowcast._layers.linear import Linear
+from narrowcast._layers.mixture import Mixture, SeparateExperts
 
 
 def _drop_conversions(model: Any, names: Collection[str]) -> list[str]:
@@ -97,7 +102,10 @@ class Saver(InferenceQuantizer):
         layers = {name: module for name, module in modules.items() if isinstance(module, Linear)}
         config = _own_config(model)
         caveats = list(_untie(model, layers))
-        state = _float_state(model, layers)
+        state = _float_state(model)
+        for name, module in modules.items():
+            if isinstance(module, Mixture):
+                layers |= _layers_of_experts(model, name, module, state)
         reshaped = _drop_conversions(model, state)
         try:
             if scaled := [name for name, each in modules.items() if isinstance(each, ScaledActivation)]:
@@ -110,13 +118,14 @@ class Saver(InferenceQuantizer):
             ]
             config.quantization_config = native.settings_of(layers)
             parts = {name: native.tensors_of(layer) for name, layer in layers.items()}
+            _guard_experts(modules, parts, state)
         else:
             format = writers.format_for(forms.values())
             named: dict[writers.Form, list[str]] = {}
             for name, form in forms.items():
                 named.setdefault(form, []).append(name)
             left = {owner(key) for key, tensor in state.items() if tensor.dim() >= 2} - {""}
-            config.quantization_config = writers.settings(
+            config.quantization_config = settings(
                 format,
                 {form: _with_stored_names(model, names) for form, names in named.items()},
                 [name for name in _with_stored_names(model, list(left)) if name not in layers],
@@ -145,21 +154,47 @@ class Saver(InferenceQuantizer):
         return state, {}
 
 
-def _float_state(model: Any, layers: dict[str, Linear]) -> dict[str, Tensor]:
-    """Without the quantized weights, since a plain copy of all the prepacked ones may not fit on the GPU."""
+def _float_state(model: Any) -> dict[str, Tensor]:
+    """Without the quantized weights, of which it would make a second plain copy."""
 
-    def bias_only(layer: Linear, destination: dict[str, Tensor], prefix: str, _: bool) -> None:
-        if (bias := layer.bias) is not None:
+    def bias_only(layer: nn.Module, destination: dict[str, Tensor], prefix: str, _: bool) -> None:
+        if isinstance(layer, Linear) and (bias := layer.bias) is not None:
             # A copy, since a layer may have several names. transformers fetches one that is offloaded.
             destination[f"{prefix}bias"] = bias.detach().clone()
 
+    layers = [module for module in model.modules() if isinstance(module, WeightHolder | Mixture)]
     try:
-        for layer in layers.values():
+        for layer in layers:
             vars(layer)["_save_to_state_dict"] = functools.partial(bias_only, layer)
         return dict(model.state_dict())
     finally:
-        for layer in layers.values():
+        for layer in layers:
             vars(layer).pop("_save_to_state_dict", None)
+
+
+def _layers_of_experts(
+    model: Any, name: str, experts: Mixture, state: dict[str, Tensor]
+) -> dict[str, Linear]:
+    """One for each projection, named as this model's checkpoints name them. Their biases join `state`."""
+    rules = get_model_conversion_mapping(model, add_legacy=False)
+    known = " ".join(pattern for rule in rules for pattern in rule.source_patterns).replace("\\", "")
+    spellings = projection_names(experts.blueprint)
+    leaves = next((each for each in spellings if f"*.{each['up']}." in known), spellings[0])
+    layers = {f"{name}.{index}.{leaves[role]}": layer for index, role, layer in experts.layers()}
+    state |= {f"{key}.bias": layer.bias.detach() for key, layer in layers.items() if layer.bias is not None}
+    return layers
+
+
+def _guard_experts(
+    modules: dict[str, nn.Module], parts: dict[str, dict[str, Tensor]], state: dict[str, Tensor]
+) -> None:
+    """transformers' model has stacks in the place of the experts' layers, so the guards go there."""
+    for name, module in modules.items():
+        if isinstance(module, Mixture | SeparateExperts):
+            state |= {f"{name}.{each}": torch.zeros(GUARD_SHAPE) for each in module.blueprint.parameters}
+    for name, tensors in parts.items():
+        if isinstance(modules.get(owner(owner(name))), Mixture | SeparateExperts):
+            del tensors["weight"]
 
 
 class _SaverOfQuantizedModels:
@@ -169,7 +204,7 @@ class _SaverOfQuantizedModels:
     """
 
     def __get__(self, model: Any, _: Any = None) -> Saver:
-        if model is None or not any(isinstance(module, Linear) for module in model.modules()):
+        if model is None or not any(isinstance(module, Linear | Mixture) for module in model.modules()):
             raise AttributeError("hf_quantizer")
         return Saver(model)
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -47,9 +48,18 @@ def owner(key: str) -> str:
 
 
 def check_no_nan(key: str, tensor: Tensor) -> None:
-    # In pieces, since the mask of a whole embedding is large.
-    if tensor.is_floating_point() and any(piece.isnan().any() for piece in tensor.reshape(-1).split(2**22)):
+    if tensor.is_floating_point() and tensor.numel() and _holds_nan(tensor):
         raise ValueError(f"{key} holds NaN; the checkpoint is damaged")
+
+
+def _holds_nan(tensor: Tensor) -> bool:
+    """By reductions, which need no mask. torch tests one-byte floats an element at a time."""
+    if tensor.itemsize > 1:
+        return bool(tensor.max().isnan())
+    if tensor.dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu):
+        positive = tensor.dtype == torch.float8_e4m3fn and tensor.view(torch.int8).max() == 0x7F
+        return bool(positive or tensor.view(torch.uint8).max() == 0xFF)
+    return any(piece.isnan().any() for piece in tensor.reshape(-1).split(2**22))
 
 
 def _check_inside(name: Any, named_by: Path) -> None:

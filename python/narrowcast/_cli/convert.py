@@ -1,6 +1,7 @@
 """Quantize a Hugging Face checkpoint into a new folder."""
 
 import argparse
+import json
 import re
 from typing import get_args
 
@@ -8,7 +9,7 @@ from tqdm import tqdm
 
 from narrowcast._checkpoint import FileFormat, convert
 from narrowcast._cli.options import device
-from narrowcast._core.scheme import PRESETS, label
+from narrowcast._core.scheme import PRESETS, Scheme, as_scheme, label
 
 
 def _size(text: str) -> int:
@@ -17,16 +18,29 @@ def _size(text: str) -> int:
     return int(float(match[1]) * 1000 ** ["", "K", "M", "G"].index(match[2]))
 
 
+def _scheme(text: str) -> Scheme:
+    try:
+        return Scheme(**json.loads(text)) if text.lstrip().startswith("{") else as_scheme(text)
+    except (TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a folder of safetensors files, or a model's name on the Hub")
     add("destination", metavar="DST", help="the folder to make")
-    add("--scheme", required=True, choices=PRESETS, metavar="NAME", help="of the weights: %(choices)s")
+    add(
+        "--scheme",
+        required=True,
+        type=_scheme,
+        metavar="NAME",
+        help=f"of the weights: {', '.join(PRESETS)}, or a Scheme's fields in JSON",
+    )
     add(
         "--activations",
-        choices=PRESETS,
+        type=_scheme,
         metavar="NAME",
-        help="a preset (default: 16 bits, but fp8_group128 for fp8_block128 weights)",
+        help="likewise (default: 16 bits, but fp8_group128 for fp8_block128 weights)",
     )
     add(
         "--format",
@@ -66,9 +80,9 @@ def run(arguments: argparse.Namespace) -> None:
     for layer in result.layers:
         start = f"{layer.name:{width}}{'{}x{}'.format(*layer.shape):14}"
         if layer.scheme is None:
-            print(f"{start}left as it was: no group that the format allows divides {layer.shape[1]}")
+            print(f"{start}left as it was: it, or a layer that engines join with it, does not fit the blocks")
         else:
             saved = size(layer.bytes_before - layer.bytes_after)
-            print(f"{start}{label(layer.scheme):16}{layer.error:8.2%}{saved:>9}")
+            print(f"{start}{label(layer.scheme):15} {layer.error:8.2%}{saved:>9}")
     before, after = result.bytes_before, result.bytes_after
     print(f"Wrote {result.folder}: {size(after)} from {size(before)}, which saves {1 - after / before:.0%}")

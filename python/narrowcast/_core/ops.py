@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from narrowcast._core import layouts
 from narrowcast._core.library import native
@@ -118,6 +119,14 @@ def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int, *
     return a.new_empty(layouts.product_shape(a.shape, _weight_shape(w, w_scale)), dtype=_out_dtype(epilogue))
 
 
+def _fake_quantize_and_multiply(x: Tensor, x_scheme: int, w: Tensor, **_: Any) -> tuple[Tensor, ...]:
+    return x.new_empty((*x.shape[:-1], w.shape[0])), *_fake_quantize(x, x_scheme)
+
+
+def _fake_multiply_prepacked(x: Tensor, n: int, **_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], n))
+
+
 def _fake_grouped_product(
     sources: Tensor | None, a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int, **_: Any
 ) -> Tensor:
@@ -205,3 +214,25 @@ combine = _operator("combine", _fake_combine)
 combine_out = _operator("combine_out", _fake_mutation)
 experts = _operator("experts", _fake_experts)
 experts_out = _operator("experts_out", _fake_mutation)
+quantize_and_multiply = _operator("quantize_and_multiply", _fake_quantize_and_multiply)
+multiply_prepacked = _operator("multiply_prepacked", _fake_multiply_prepacked)
+
+
+def _quantize_once(x: Tensor, scheme: int) -> Any:
+    """`quantize_plain`, but a graph that is being compiled gets one call for each value of x.
+
+    Inductor merges no equal calls in a graph for inference.
+    """
+    if not isinstance(x, FunctionalTensor):
+        return quantize_plain(x, scheme, None)
+    # While it traces, torch gives x a new value for each write to it or to a view of it.
+    value = x.from_functional()
+    calls = vars(x).setdefault("_narrowcast_calls", {})
+    if scheme not in calls or calls[scheme][0] is not value:
+        calls[scheme] = value, quantize_plain(x, scheme, None)
+    return calls[scheme][1]
+
+
+_library.define("quantize_once(Tensor x, int scheme) -> (Tensor, Tensor)")
+_library.impl("quantize_once", _quantize_once, "CompositeImplicitAutograd")
+quantize_once = torch.ops.narrowcast.quantize_once.default

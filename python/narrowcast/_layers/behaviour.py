@@ -62,7 +62,7 @@ def _always_run(node: ast.AST) -> Iterator[ast.AST]:
         yield from _always_run(child)
 
 
-def _paths_read(code: CodeType) -> Iterator[str]:
+def _paths_read(code: CodeType, leaf: str) -> Iterator[str]:
     """What this misses gets a `Weight`, which dequantizes itself, but cannot be written to."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
@@ -79,21 +79,21 @@ def _paths_read(code: CodeType) -> Iterator[str]:
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             used.add(node)
     for node in used:
-        if isinstance(node, ast.Attribute) and node.attr == "weight":
+        if isinstance(node, ast.Attribute) and node.attr == leaf:
             start, _, path = ast.unparse(node.value).partition(".")
             if re.fullmatch(r"[\w.]+", path):
                 yield re.escape(path) if start == "self" else rf"(.*\.)?{re.escape(path)}"
 
 
 @functools.lru_cache(maxsize=1024)
-def weights_read_by(kind: type) -> re.Pattern[str] | None:
-    """Matches the relative names of the layers whose `weight` this class's methods use as a tensor."""
+def weights_read_by(kind: type, leaf: str = "weight") -> re.Pattern[str] | None:
+    """Matches the relative names of the layers whose tensor `leaf` this class's methods compute with."""
     paths: set[str] = set()
     methods = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
     for name, method in methods.items():
         if inspect.isfunction(method) and not _SETS_UP.search(name):
             code = getattr(inspect.unwrap(method), "__code__", method.__code__)
             # Code that asks has_torch_function takes another path for a weight that is no tensor.
-            if "weight" in code.co_names and "has_torch_function" not in code.co_names:
-                paths.update(_paths_read(code))
+            if leaf in code.co_names and "has_torch_function" not in code.co_names:
+                paths.update(_paths_read(code, leaf))
     return re.compile("|".join(sorted(paths))) if paths else None

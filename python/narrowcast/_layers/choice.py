@@ -11,7 +11,9 @@ from typing import Any
 from torch import nn
 
 from narrowcast._layers.behaviour import only_multiplies, weights_read_by
+from narrowcast._layers.blueprint import Blueprint, projection_names
 from narrowcast._layers.hosts import adapter_names, is_conv1d, is_pretrained
+from narrowcast._layers.probing import expert_modules
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 # The usual names of adapters that peft does not wrap.
@@ -83,11 +85,12 @@ class _Structure:
                 return re.search("For[A-Z]", type(model).__name__) is not None and "." not in inside
         return False
 
-    def is_tied(self, name: str) -> bool:
-        weight = self._modules[name]._parameters.get("weight")
-        return f"{name}.weight" in self._tied or self._owners[id(weight)] > 1
+    def is_tied(self, name: str, leaf: str = "weight") -> bool:
+        weight = self._modules[name]._parameters.get(leaf)
+        return f"{name}.{leaf}" in self._tied or self._owners[id(weight)] > 1
 
-    def is_needed_as_floats(self, name: str) -> bool:
+    def is_needed_as_floats(self, name: str, leaf: str = "weight", within: str | None = None) -> bool:
+        """The code of the module `within`, and of those inside it, is replaced too."""
         for module, inside in self._ancestors(name):
             child = inside.partition(".")[0]
             if isinstance(module, nn.MultiheadAttention):
@@ -101,10 +104,11 @@ class _Structure:
                 return True
             for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
                 patterns = getattr(module, attribute, None) if is_pretrained(module) else None
-                if any(re.search(each.replace("*", ".*"), f"{inside}.weight") for each in patterns or ()):
+                if any(re.search(each.replace("*", ".*"), f"{inside}.{leaf}") for each in patterns or ()):
                     return True
             kind: Any = type(module)
-            read = None if adapter_names(module) else weights_read_by(kind)
+            replaced = within is not None and len(name) - len(inside) > len(within)
+            read = None if adapter_names(module) or replaced else weights_read_by(kind, leaf)
             if read is not None and read.fullmatch(inside):
                 return True
         return False
@@ -112,12 +116,8 @@ class _Structure:
     def lost_behaviour(self, name: str) -> str | None:
         """What a quantized layer could not take over from this one."""
         layer, (parent, _) = self._modules[name], next(self._ancestors(name))
-        # accelerate keeps the forward that it wraps, and its hook is attached again.
-        forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
-        if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
-            return "its forward was replaced"
-        if type(layer).__call__ is not nn.Module.__call__:
-            return "its class has its own __call__"
+        if reason := _own_call(layer):
+            return reason
         if "weight" in vars(layer):
             return "a hook computes its weight, as weight_norm and pruning do"
         if names := own_state(layer):
@@ -125,6 +125,44 @@ class _Structure:
         if adapter_names(parent) and getattr(parent, "lora_variant", None):
             return "its adapter computes with its weight, as DoRA does"
         return None
+
+    def needs_float_experts(self, name: str, blueprint: Blueprint) -> bool:
+        places = [f"{name}.{each}".rpartition(".")[::2] for each in blueprint.parameters]
+        return any(self.is_tied(*each) or self.is_needed_as_floats(*each, name) for each in places)
+
+    def lost_by_experts(self, name: str) -> str | None:
+        if adapter_names(next(self._ancestors(name))[0]):
+            return "its adapter is added to its weights"
+        return _own_call(self._modules[name])
+
+
+def _own_call(layer: nn.Module) -> str | None:
+    # accelerate keeps the forward that it wraps, and its hook is attached again.
+    forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
+    if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
+        return "its forward was replaced"
+    if type(layer).__call__ is not nn.Module.__call__:
+        return "its class has its own __call__"
+    return None
+
+
+def _skipped_share(pattern: str, names: Iterable[str], blueprint: Blueprint | None) -> float:
+    """Of a module's experts. A pattern may name its stacks, or projections as checkpoints store them."""
+    if any(_matches(name, pattern) for name in names):
+        return 1
+    if blueprint is None:
+        return 0
+    # A bare number is meant for a layer of the model.
+    indices = range(blueprint.count) if "expert" in pattern else ["*"]
+    spellings = [[stack.name for stack in blueprint.stacks]] + [
+        [f"{index}.{leaf}" for index in indices for leaf in each.values()]
+        for each in projection_names(blueprint)[:2]
+    ]
+    return max(
+        sum(_matches(f"{name}.{part}", pattern) for part in parts) / len(parts)
+        for name in names
+        for parts in spellings
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +172,11 @@ class Choice:
     spared: dict[str, nn.Module]
     # Those that nobody expects to be quantized: the skipped, and the output layers.
     exempt: dict[str, nn.Module]
+    # The modules of experts that are quantized, each as a whole.
+    experts: dict[str, Blueprint]
+
+    def modules(self, model: nn.Module) -> list[nn.Module]:
+        return [*self.quantized.values(), *map(model.get_submodule, self.experts)]
 
 
 def choose(
@@ -141,19 +184,25 @@ def choose(
 ) -> Choice:
     """A pattern may also match a layer's other name. `lm_head` stays only if `skip` says so."""
     layers, structure, patterns = linear_layers(model), _Structure(model), as_patterns(skip)
+    mixtures, other_names = expert_modules(model), other_names or {}
     skipped: set[str] = set()
+    shares: dict[str, float] = collections.defaultdict(float)
     for pattern in patterns:
         matched = [
             name
             for name in layers
-            if _matches(name, pattern) or _matches((other_names or {}).get(name, name), pattern)
+            if _matches(name, pattern) or _matches(other_names.get(name, name), pattern)
         ]
+        for name, blueprint in mixtures.items():
+            if share := _skipped_share(pattern, {name, other_names.get(name, name)}, blueprint):
+                shares[name] += share
+                matched.append(name)
         # The default, which many models lack.
         if not matched and pattern != HEAD:
             warnings.warn(f"skip holds {pattern!r}, which matches no linear layer", stacklevel=3)
         skipped.update(matched)
 
-    choice, lost = Choice({}, {}, {}), collections.defaultdict(list)
+    choice, lost = Choice({}, {}, {}, {}), collections.defaultdict(list)
     for name, layer in layers.items():
         head = _matches(name, HEAD)
         output = not head and structure.is_output(name)
@@ -169,6 +218,18 @@ def choose(
             choice.quantized[name] = layer
         elif has_usual_forward(layer):
             choice.spared[name] = layer
+
+    for name, blueprint in mixtures.items():
+        if name in skipped:
+            choice.exempt[name] = model.get_submodule(name)
+            if shares[name] < 0.999:
+                lost["skip names a part of it, and experts are quantized together"].append(name)
+        elif blueprint is None:
+            lost["narrowcast cannot reproduce what its experts compute"].append(name)
+        elif reason := structure.lost_by_experts(name):
+            lost[reason].append(name)
+        elif not structure.needs_float_experts(name, blueprint):
+            choice.experts[name] = blueprint
 
     for reason, names in lost.items():
         others = f", and so do {len(names) - 1} more layers" if len(names) > 1 else ""

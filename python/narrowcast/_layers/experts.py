@@ -44,10 +44,14 @@ class Projection(WeightHolder):
         """In the plain layout, which is a copy if the layer holds it prepacked."""
         return self._unpacked()
 
-    def _arguments(self) -> Operand:
-        if self._packed_shape is not None:
+    def _arguments(self, x: Tensor) -> Operand:
+        if self._buffers["weight_scale"] is None:
             refuse_export()
-        return operand_of("w", self._operand())
+        return operand_of("w", self._operand_for(x))
+
+    def _bias(self) -> Tensor | None:
+        """accelerate's hook fetches none, since this module is never called."""
+        return self.bias if self._offload is None else self._offload.fetch("bias")
 
 
 class Experts(nn.Module):
@@ -82,6 +86,12 @@ class Experts(nn.Module):
         super().__init__()
         up, down = _plain("w_up", w_up), _plain("w_down", w_down)
         self.num_experts, self.intermediate_size, self.hidden_size = up.shape
+        # The operator checks this too, but not on the meta device.
+        if down.shape != (self.num_experts, self.hidden_size, self.intermediate_size):
+            raise ValueError(
+                f"w_up has shape {list(up.shape)}, and w_down {list(down.shape)}; "
+                "they must be [E, I, H] and [E, H, I]"
+            )
         if w_gate is None and bias_gate is not None:
             raise ValueError("bias_gate is given without w_gate")
         activation_code(nonlinearity, gated=w_gate is not None, name="nonlinearity")
@@ -102,7 +112,9 @@ class Experts(nn.Module):
             self.register_buffer(name, scale)
         # A call with no tokens checks all the rest.
         ids = up.data.new_empty((0, 1), dtype=torch.int32)
-        self.forward(up.data.new_empty((0, self.hidden_size), dtype=torch.bfloat16), ids, ids.float())
+        Experts.forward(
+            self, up.data.new_empty((0, self.hidden_size), dtype=torch.bfloat16), ids, ids.float()
+        )
 
     def forward(
         self,
@@ -126,7 +138,7 @@ class Experts(nn.Module):
         x = autocast(x)
         a = x.bfloat16() if x.dtype == torch.float32 and self.down.activations is None else x
         tuning_table.check_device(a)
-        arguments = (a, ids, weights, expert_map, *self._layer_arguments())
+        arguments = (a, ids, weights, expert_map, *self._layer_arguments(a))
         if out is None:
             return without_backward(without_backward(ops.experts(*arguments).to(x.dtype), x), weights)
         check_values("out", out)
@@ -144,16 +156,16 @@ class Experts(nn.Module):
             f"weights={label(self.up.scheme)}, activations={activations}"
         )
 
-    def _layer_arguments(self) -> tuple[Any, ...]:
+    def _layer_arguments(self, x: Tensor) -> tuple[Any, ...]:
         """The weights, and then LayerArguments of csrc/expert_operators.cpp."""
         gate, up, down, of = self.gate, self.up, self.down, self.activations
         return (
-            *(ABSENT if gate is None else gate._arguments()),
-            *up._arguments(),
-            *down._arguments(),
-            None if gate is None else gate.bias,
-            up.bias,
-            down.bias,
+            *(ABSENT if gate is None else gate._arguments(x)),
+            *up._arguments(x),
+            *down._arguments(x),
+            None if gate is None else gate._bias(),
+            up._bias(),
+            down._bias(),
             -1 if of is None else of._code,
             -1 if down.activations is None else down.activations._code,
             *((None, None, None) if of is None else (of.code_max, of.min_scale, of.amax_limit)),

@@ -11,9 +11,11 @@ from narrowcast._core.layouts import FLOAT_DTYPES
 from narrowcast._core.prepack import Prepacked, prepack, prepacked_from
 from narrowcast._core.quantized import Quantized, assembled
 from narrowcast._core.scheme import Scheme, label
+from narrowcast._layers.offload import Offload, offload_of
 
 # In the order of a Quantized's parts. They are also the state dict's keys.
 _PARTS = ("weight_codes", "weight_scale", "weight_zero_point", "weight_global_scale", "weight_offset")
+_BUFFERS = (*_PARTS, "_packed_shape")
 
 
 class WeightHolder(nn.Module):
@@ -28,7 +30,10 @@ class WeightHolder(nn.Module):
     weight_zero_point: Tensor | None
     weight_global_scale: Tensor | None
     weight_offset: Tensor | None
-    _packed_shape: Tensor | None  # where it is present, `weight_codes` holds all of a prepacked weight
+    # With no `weight_scale`, `weight_codes` holds all of a prepacked weight, and this has its shape.
+    _packed_shape: Tensor | None
+    _offload: Offload | None = None
+    _assigned = False  # the weight is a state dict's, and was not used yet
 
     def _hold(self, weight: Quantized, *, plain: bool = False, joined: bool = False) -> None:
         """`joined` says that another layer holds the rest of the codes' tensor, so they may stay in it."""
@@ -42,18 +47,35 @@ class WeightHolder(nn.Module):
             parts += [*(None if part is None else _kept(part) for part in others), None]
         else:
             parts = [contents[0], None, None, None, None, contents[1]]
-        for name, part in zip((*_PARTS, "_packed_shape"), parts, strict=True):
+        # Whether codes and scales, or prepacked bytes, are all that an operator needs.
+        self._brief = (
+            weight.offset is None
+            and self._offload is None
+            and (parts[1] is None or (weight.zero_point is None and weight.global_scale is None))
+        )
+        for name, part in zip(_BUFFERS, parts, strict=True):
             self.register_buffer(name, part, persistent=False)
 
     def _operand(self) -> Quantized | Prepacked:
-        if self._packed_shape is not None:
-            return prepacked_from(
-                (self.weight_codes, self._packed_shape), self.scheme, self.dtype, self._stacked
-            )
-        parts = self.weight_codes, self.weight_scale, self.weight_zero_point
-        return assembled(
-            (*parts, self.weight_global_scale, self.weight_offset), self.scheme, self.dtype, self._odd
-        )
+        buffers: dict[str, Any] = self._buffers
+        if buffers["weight_scale"] is None:
+            contents = buffers["weight_codes"], buffers["_packed_shape"]
+            return prepacked_from(contents, self.scheme, self.dtype, self._stacked)
+        parts = [buffers[name] if self._offload is None else self._offload.fetch(name) for name in _PARTS]
+        return assembled(parts, self.scheme, self.dtype, self._odd)
+
+    def _operand_for(self, x: Tensor) -> Quantized | Prepacked:
+        """A GPU layer's state dict may have its weight on the CPU, and be given to a layer in two ways."""
+        if self._assigned and not torch.compiler.is_compiling():
+            self._assigned = False
+            if x.is_cuda and self.weight_codes.is_cpu:
+                self._hold(self._unpacked().to(x.device))
+        operand = self._operand()
+        if isinstance(operand, Quantized) and (home := self._buffers["_packed_shape"]) is not None:
+            return prepack(
+                operand.to(home.device)
+            )  # `functional_call` has put it in the prepacked one's place
+        return operand
 
     def _unpacked(self) -> Quantized:
         operand = self._operand()
@@ -83,7 +105,11 @@ class WeightHolder(nn.Module):
         return {name: part for name, part in parts if part is not None}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: part.contiguous() for name, part in self._plain_parts().items()})
+        parts = self._plain_parts()
+        # Copies go to the CPU, since those of all layers may not fit on the GPU.
+        held = parts["weight_codes"] is self.weight_codes and self.weight_codes.is_contiguous()
+        for name, part in parts.items():
+            destination[prefix + name] = (part if held or part.is_meta else part.cpu()).contiguous()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -122,12 +148,28 @@ class WeightHolder(nn.Module):
         weight = assembled([parts.get(name) for name in _PARTS], self.scheme, self.dtype, self._odd)
         if assign:
             self._hold(weight)
-        elif self._packed_shape is not None:
+            self._assigned = weight.data.is_cpu and (self.activations is None or weight.data.dim() > 2)
+        elif self.weight_scale is None:
             # In place, since a captured graph holds the address.
             _overwrite(self.weight_codes, prepack(weight)._arguments()[0])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # accelerate sets this once its hook has put the buffers on the device that runs the layer.
+        if name == "_hf_hook" and self._offload is None and (offload := offload_of(value, _BUFFERS)):
+            weight = self._unpacked().to("meta")
+            self._offload = offload
+            self._hold(weight)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == "_hf_hook" and (offload := self._offload) is not None:
+            weight = self._unpacked().to(offload.home)
+            self._offload = None
+            self._hold(weight)
+
     def __getstate__(self) -> dict[str, Any]:
-        buffers = self._buffers | dict.fromkeys((*_PARTS, "_packed_shape"))
+        buffers = self._buffers | dict.fromkeys(_BUFFERS)
         return {**self.__dict__, "_buffers": buffers, "weight": self._unpacked()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -5,17 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast._core import ops, tuning_table
 from narrowcast._core.checks import as_tensor, check_values, describe
-from narrowcast._core.layouts import FLOAT_DTYPES
+from narrowcast._core.layouts import FLOAT_DTYPES, OUT_DTYPES
 from narrowcast._core.prepack import Prepacked, refuse_export
-from narrowcast._core.quantized import Quantized
+from narrowcast._core.quantized import Quantized, from_parts
 from narrowcast._core.scheme import Scheme, as_scheme, label
+from narrowcast._functions import linear as products
 from narrowcast._functions.linear import linear
 from narrowcast._functions.quantize import quantize
 from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.holder import WeightHolder, aligned, own_copy
 from narrowcast._layers.hosts import enable_saving, is_conv1d
+from narrowcast._layers.sharing import SharedInput
 from narrowcast._layers.weight import tensor_like
+
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 class Linear(WeightHolder):
@@ -31,6 +36,7 @@ class Linear(WeightHolder):
 
     input_scale: Tensor | None
     input_order: Tensor | None
+    _shared: SharedInput | None = None
 
     def __init__(
         self,
@@ -79,16 +85,54 @@ class Linear(WeightHolder):
         return tensor_like(self._unpacked(), self.input_order)
 
     def forward(self, x: Tensor) -> Tensor:
+        # Each attribute that is read here costs an eager call time, and a compiled one a guard. The tables of
+        # buffers are read directly, since a module looks there last.
         x = autocast(x)
-        a = x if self.input_order is None else x[..., self.input_order]
-        if self.activations is not None:
-            y = linear(quantize(a, self.activations, scale=self.input_scale), self._operand(), self.bias)
-        else:
-            if self._packed_shape is not None:
-                refuse_export()
-            a = a.bfloat16() if a.dtype == torch.float32 else a
-            y = linear(a, self._operand(), self.bias, out_dtype=x.dtype)
-        return without_backward(y, x)
+        order, of = self._buffers["input_order"], self.activations
+        a = x if order is None else x[..., order]
+        return without_backward(self._weight_only(a) if of is None else self._quantizing(a, of), x)
+
+    def _weight_only(self, x: Tensor) -> Tensor:
+        if self._buffers["weight_scale"] is None:
+            refuse_export()
+            if self._brief and x.dtype in _HALVES:
+                tuning_table.check_device(x)
+                codes, code = self._buffers["weight_codes"], self.scheme._code
+                y: Tensor = ops.multiply_prepacked(
+                    x, codes, self.out_features, self.in_features, code, self.bias
+                )
+                return y
+        a = x.bfloat16() if x.dtype == torch.float32 else x
+        return linear(a, self._operand_for(x), self.bias, out_dtype=x.dtype)
+
+    def _quantizing(self, x: Tensor, of: Scheme) -> Tensor:
+        buffers: dict[str, Any] = self._buffers
+        scale, q, shared = buffers["input_scale"], None, None
+        brief = of._brief and x.dtype in FLOAT_DTYPES
+        if scale is None and torch.compiler.is_compiling():
+            q = from_parts(ops.quantize_once(x, of._code), of, x.dtype, False) if brief else None
+        elif scale is None and (shared := self._shared) is not None:
+            q = shared.find(x, of)
+
+        if not (brief and self._brief) or products._runs_in_torch(x):
+            q = quantize(x, of, scale=scale) if q is None else q
+            if shared is not None:
+                shared.keep(x, q)
+            return linear(q, self._operand_for(x), self.bias)
+        tuning_table.check_device(x)
+        weight = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
+        y: Tensor
+        if q is not None:
+            y = ops.linear_plain(q.data, q.scale, of._code, *weight, OUT_DTYPES[x.dtype], self.bias)
+            return y
+        y, *parts = ops.quantize_and_multiply(x, of._code, scale, *weight, self.bias)
+        if shared is not None:
+            shared.keep(x, from_parts(parts, of, x.dtype, False))
+        return y
+
+    @property
+    def _can_share_input(self) -> bool:
+        return self.activations is not None and self.input_scale is None and self.input_order is None
 
     def extra_repr(self) -> str:
         activations = None if self.activations is None else label(self.activations)
@@ -113,7 +157,7 @@ class Linear(WeightHolder):
         if not isinstance(order, Tensor) or order.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"input_order is {describe(order)}; it must be an int32 or int64 tensor")
         _check_vector("input_order", order, self.in_features, weight.device)
-        if not torch.equal(order.sort().values.cpu().long(), torch.arange(self.in_features)):
+        if not order.is_meta and order.sort().values.tolist() != list(range(self.in_features)):
             raise ValueError(f"input_order must hold each number from 0 to {self.in_features - 1} once")
         return order.long()
 

@@ -1,4 +1,4 @@
-"""Swaps a model's linear layers for quantized ones."""
+"""Swaps a model's linear layers and experts for quantized ones."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -8,8 +8,12 @@ from torch import Tensor, nn
 from narrowcast._core.checks import check_values, describe
 from narrowcast._core.scheme import Scheme, as_scheme
 from narrowcast._functions.quantize import amax
-from narrowcast._layers.choice import choose, warn_if_little
+from narrowcast._layers.choice import Choice, choose, warn_if_little
+from narrowcast._layers.following import follow_state_dicts
+from narrowcast._layers.holder import aligned
 from narrowcast._layers.linear import Linear, check_schemes, float_weight
+from narrowcast._layers.mixture import quantize_experts
+from narrowcast._layers.sharing import share_inputs
 from narrowcast._layers.swap import accept_older_state_dicts, swap_named
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,7 +27,8 @@ def quantize_model(
 ) -> Model:
     """Replaces each `nn.Linear` and `Conv1D` in `model` by a `narrowcast.Linear`, and returns `model`.
 
-    Layers that the model needs as floats stay so; docs/models.md lists them.
+    Experts that are stacked in 3-D parameters become a `narrowcast.Experts`. Layers that the model needs as
+    floats stay so; docs/models.md lists them.
 
     Args:
         activations: how each layer quantizes its input. Without it the layers are weight-only.
@@ -35,27 +40,50 @@ def quantize_model(
     of, inputs = as_scheme(weights), None if activations is None else as_scheme(activations)
     check_schemes(of, inputs)
     choice = choose(model, skip)
-    if not choice.quantized and not choice.spared:
+    if not choice.quantized and not choice.spared and not choice.experts:
         raise ValueError(
             "the model holds no nn.Linear or Conv1D that is not skipped and has the usual forward; "
             "for a lone layer or a subclass use Linear.from_float"
         )
     # A layer that has several names stays one layer.
     aliases: dict[int, list[str]] = {}
-    for name in choice.quantized:
-        aliases.setdefault(id(choice.quantized[name]), []).append(name)
+    for name in (*choice.quantized, *choice.experts):
+        aliases.setdefault(id(model.get_submodule(name)), []).append(name)
     # All of them first, so that a refusal leaves the model as it was.
-    for name, *_ in aliases.values():
-        finite_amax(f"{name}.weight", float_weight(choice.quantized[name]))
-    warn_if_little(model, choice.quantized.values(), choice.exempt.values())
+    _check_weights(model, choice, [names[0] for names in aliases.values()])
+    warn_if_little(model, choice.modules(model), choice.exempt.values())
     accept_older_state_dicts(model, choice, of, inputs)
+    for name, blueprint in choice.experts.items():
+        follow_state_dicts(model, name, blueprint, dict.fromkeys(blueprint.roles, (of, inputs)))
     # Each float layer is freed as soon as it is replaced.
     choice.quantized.clear()
     for names in aliases.values():
-        layer = Linear.from_float(model.get_submodule(names[0]), of, inputs)
+        layer = model.get_submodule(names[0])
+        if names[0] in choice.experts:
+            layer = quantize_experts(layer, choice.experts[names[0]], of, inputs)
+        else:
+            layer = Linear.from_float(layer, of, inputs)
         for name in names:
             swap_named(model, name, layer)
+    share_inputs(model)
     return model
+
+
+def _check_weights(model: nn.Module, choice: Choice, names: list[str]) -> None:
+    """A weight on the meta device is to be filled later, unless accelerate holds its values elsewhere."""
+    offloads = any(hasattr(each, "_hf_hook") for each in model.modules())
+    for name in names:
+        layer = model.get_submodule(name)
+        if name in choice.experts:
+            stacks = [stack.name for stack in choice.experts[name].stacks]
+            weights = {each: aligned(layer.get_parameter(each).detach()) for each in stacks}
+        else:
+            weights = {"weight": float_weight(layer)}
+        for leaf, weight in weights.items():
+            if weight.is_meta and not offloads:
+                check_values(f"{name}.{leaf}", weight)
+            else:
+                finite_amax(f"{name}.{leaf}", weight)
 
 
 def finite_amax(name: str, weight: Tensor) -> Tensor:

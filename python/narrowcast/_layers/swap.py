@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from narrowcast._core.scheme import Scheme
+from narrowcast._layers.blueprint import WRAPPING
 from narrowcast._layers.choice import Choice, has_usual_forward, own_state
 from narrowcast._layers.hosts import adapter_names
 from narrowcast._layers.linear import Linear
@@ -19,7 +20,6 @@ _HOOKS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
-_ACCELERATE = ("_hf_hook", "_old_forward")
 
 
 def _refuse_merge(*_: Any, **__: Any) -> None:
@@ -28,25 +28,29 @@ def _refuse_merge(*_: Any, **__: Any) -> None:
     )
 
 
-def swap(parent: nn.Module, child: str, layer: Linear) -> None:
-    old: Any = parent.get_submodule(child)
+def move_hooks(old: Any, layer: nn.Module) -> None:
     # The tables themselves, so that the hooks' handles still remove them.
     vars(layer).update({name: getattr(old, name) for name in _HOOKS})
-    # Hooks and parents may read what was set on the layer.
-    for name in vars(old).keys() - _ACCELERATE:
-        if not hasattr(layer, name):
-            vars(layer)[name] = vars(old)[name]
     if hasattr(old, "_hf_hook") and not hasattr(layer, "_hf_hook"):
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(layer, old._hf_hook)
+
+
+def swap(parent: nn.Module, child: str, layer: nn.Module) -> None:
+    old = parent.get_submodule(child)
+    # Hooks and parents may read what was set on the layer.
+    for name in vars(old).keys() - WRAPPING:
+        if not hasattr(layer, name):
+            vars(layer)[name] = vars(old)[name]
+    move_hooks(old, layer)
     if adapter_names(parent):
         # peft would add to the codes.
         vars(parent).update(merge=_refuse_merge, unmerge=_refuse_merge)
     parent.add_module(child, layer.train(old.training))
 
 
-def swap_named(model: nn.Module, name: str, layer: Linear) -> None:
+def swap_named(model: nn.Module, name: str, layer: nn.Module) -> None:
     parent, _, child = name.rpartition(".")
     swap(model.get_submodule(parent), child, layer)
 

@@ -19,13 +19,15 @@ _READ_ONLY = (
 class Weight(Quantized):
     """torch's functions, and a tensor's methods and operators, see its dequantized values."""
 
-    __slots__ = ("_order",)
+    __slots__ = ("_factors", "_order")
 
     _order: Tensor | None  # the layer's input_order
+    _factors: Tensor | None  # and its input_factors
 
     def _values(self) -> Tensor:
         values = dequantize(self, self.dtype)
-        return values if self._order is None else values[:, self._order.argsort()]
+        values = values if self._order is None else values[:, self._order.argsort()]
+        return values if self._factors is None else (values * self._factors).to(self.dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,11 +75,11 @@ def _on_values(name: str) -> Callable[..., Any]:
     return lambda self, *others: getattr(self._values(), name)(*others)
 
 
-def tensor_like(q: Quantized, order: Tensor | None) -> Weight:
+def tensor_like(q: Quantized, order: Tensor | None, factors: Tensor | None = None) -> Weight:
     result = object.__new__(Weight)
     for name in Quantized.__slots__:
         object.__setattr__(result, name, getattr(q, name))
-    result._order = order
+    result._order, result._factors = order, factors
     return result
 
 
