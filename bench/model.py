@@ -1,160 +1,205 @@
-"""Times a model of Llama 3 8B's shape, with random weights, in bf16 and after quantize_model."""
+"""Times transformers' `generate` on models with random weights, in bf16 and after quantize_model."""
 
 import argparse
-import copy
+import contextlib
+import dataclasses
+import functools
 import json
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+import transformers
+from torch import Tensor
 
 import narrowcast as nc
-from narrowcast._tools.timing import Chain, median_times
 
-HIDDEN, INTERMEDIATE, VOCABULARY = 4096, 14336, 128256
-HEADS, KV_HEADS, HEAD = 32, 8, 128
-# The position of the first new token, and how many there are.
-STEPS = {"decode": (1023, 1), "prefill": (0, 4096)}
-SCHEMES = {
-    "FP8 per token and channel": ("fp8_token", "fp8_token"),
-    "int8 per token and channel": ("int8_token", "int8_token"),
-    "FP8 1x128 by 128x128": ("fp8_block128", "fp8_group128"),
-    "FP8 weights": ("fp8_token", None),
-    "int4 weights": ("int4_group128", None),
-    "NVFP4 weights": ("nvfp4", None),
+SHAPES: dict[str, dict[str, Any]] = {
+    "Llama 3 8B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+    },
+}
+FLOATS = "bf16"
+SCHEMES = {"FP8 x FP8": ("fp8_token", "fp8_token"), "int4": ("int4_group128", None)}
+PROMPT = 32
+MIN_COSINE = 0.5  # unrelated logits give 0, and random layers magnify what quantizing changes
+_DISTINCT_LAYERS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    shape: str
+    layers: int
+    compiled: bool
+    batches: tuple[int, ...]
+
+    @property
+    def new_tokens(self) -> int:
+        return 128 if self.compiled else 16
+
+    def title(self, batch: int) -> str:
+        return (
+            f"{self.shape}, {self.layers} layers, {'compiled' if self.compiled else 'eager'}, batch {batch}"
+        )
+
+
+CASES = {
+    "llama": Case("Llama 3 8B", 32, False, (1, 32)),
+    "llama-compiled": Case("Llama 3 8B", 16, True, (1,)),
+    "qwen": Case("Qwen3-30B-A3B", 48, False, (1, 32)),
+    "qwen-compiled": Case("Qwen3-30B-A3B", 48, True, (32,)),
 }
 
 
-# Every model shares these, so only the linear layers differ.
-@torch.compile(dynamic=False)
-def add_and_normalize(residual: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    total = residual + x
-    return total, functional.rms_norm(total, (HIDDEN,), weight, 1e-5)
-
-
-@torch.compile(dynamic=False)
-def rotate_and_cache(qkv: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, start: int) -> Tensor:
-    def rotated(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, -1)
-        return x * cos + torch.cat((-high, low), -1) * sin
-
-    q, k, v = qkv.unflatten(1, (-1, HEAD)).split((HEADS, KV_HEADS, KV_HEADS), 1)
-    cache[0, start : start + len(qkv)] = rotated(k)
-    cache[1, start : start + len(qkv)] = v
-    return rotated(q)
-
-
-@torch.compile(dynamic=False)
-def gate(x: Tensor) -> Tensor:
-    return functional.silu(x[:, :INTERMEDIATE]) * x[:, INTERMEDIATE:]
-
-
-class Layer(nn.Module):
-    """With the projections joined as serving engines join them."""
-
-    cache: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.norms = nn.ParameterList(torch.ones(HIDDEN) for _ in range(2))
-        self.qkv = nn.Linear(HIDDEN, (HEADS + 2 * KV_HEADS) * HEAD, bias=False)
-        self.out = nn.Linear(HIDDEN, HIDDEN, bias=False)
-        self.gate_up = nn.Linear(HIDDEN, 2 * INTERMEDIATE, bias=False)
-        self.down = nn.Linear(INTERMEDIATE, HIDDEN, bias=False)
-        self.register_buffer("cache", torch.randn(2, max(map(sum, STEPS.values())), KV_HEADS, HEAD))
-
-    def forward(
-        self, residual: Tensor, x: Tensor, cos: Tensor, sin: Tensor, start: int
-    ) -> tuple[Tensor, Tensor]:
-        residual, x = add_and_normalize(residual, x, self.norms[0])
-        q = rotate_and_cache(self.qkv(x), cos, sin, self.cache, start)
-        q, k, v = (each.transpose(0, 1)[None] for each in (q, *self.cache[:, : start + len(x)]))
-        x = functional.scaled_dot_product_attention(q, k, v, is_causal=start == 0, enable_gqa=True)
-        residual, x = add_and_normalize(residual, self.out(x[0].transpose(0, 1).flatten(1)), self.norms[1])
-        return residual, self.down(gate(self.gate_up(x)))
-
-
-class Model(nn.Module):
-    def __init__(self, layers: int) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, HIDDEN)
-        self.layers = nn.ModuleList(Layer() for _ in range(layers))
-        self.lm_head = nn.Linear(HIDDEN, VOCABULARY, bias=False)
-
-    def forward(self, tokens: Tensor, start: int) -> Tensor:
-        """The next token's logits."""
-        positions = torch.arange(start, start + len(tokens), device=tokens.device)
-        angles = (
-            positions[:, None, None]
-            * 5e5 ** (torch.arange(HEAD, device=tokens.device) * 2 % HEAD / -HEAD).float()
-        )
-        residual = self.embedding(tokens)
-        x, cos, sin = (
-            torch.zeros_like(residual),
-            angles.cos().to(residual.dtype),
-            angles.sin().to(residual.dtype),
-        )
-        for layer in self.layers:
-            residual, x = layer(residual, x, cos, sin, start)
-        logits: Tensor = self.lm_head(functional.rms_norm((residual + x)[-1], (HIDDEN,)))
-        return logits
-
-
-def quantized_copy(model: Model, weights: str, activations: str | None) -> tuple[Model, float]:
-    """And what its linear layers take from the allocator, over the bytes of their codes and scales."""
-    before = torch.cuda.memory_allocated()
-    result = nc.quantize_model(copy.deepcopy(model), weights, activations)
-    taken = torch.cuda.memory_allocated() - before
-    state, floats = result.state_dict(), model.state_dict()
-    others = sum(tensor.nbytes for name, tensor in state.items() if name in floats)
-    return result, (taken - others) / sum(
-        tensor.nbytes for name, tensor in state.items() if name not in floats
+def config_of(shape: str, layers: int) -> Any:
+    return transformers.AutoConfig.for_model(
+        **SHAPES[shape], num_hidden_layers=layers, bos_token_id=None, eos_token_id=None
     )
 
 
-def chain_of(model: Model, tokens: Tensor, start: int) -> Chain:
-    return Chain(lambda _: model(tokens, start), 1)
+def float_model(case: Case, device: str) -> Any:
+    """Every fourth layer's experts lie in the same memory, or the three models would not fit on one card."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config_of(case.shape, case.layers), dtype=torch.bfloat16
+        )
+    torch.manual_seed(0)
+    state: dict[str, Tensor] = {}
+    for name, empty in model.state_dict().items():
+        words = name.split(".")
+        if "experts" in words and (layer := int(words[2])) >= _DISTINCT_LAYERS:
+            state[name] = state[".".join([*words[:2], str(layer % _DISTINCT_LAYERS), *words[3:]])]
+        else:
+            values = torch.empty_like(empty, device=device)
+            state[name] = values.fill_(1) if values.dim() == 1 else values.normal_(std=0.01)
+    model.load_state_dict(state, assign=True)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    return model.eval()
+
+
+@functools.cache
+def model_of(case: Case, variant: str, device: str) -> Any:
+    model = float_model(case, device)
+    if variant != FLOATS:
+        nc.quantize_model(model, *SCHEMES[variant])
+        torch.cuda.empty_cache()
+    return model
+
+
+def prompts(model: Any, batch: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(model.config.vocab_size, (batch, PROMPT), generator=generator).to(model.device)
+
+
+def token_ms(case: Case, variant: str, device: str, batch: int) -> float:
+    """Of one whole call, with its prompt, for each new token."""
+    model = model_of(case, variant, device)
+    tokens = prompts(model, batch)
+    start = time.perf_counter()
+    model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=case.new_tokens,
+        do_sample=False,
+        cache_implementation="static" if case.compiled else None,  # with it, `generate` compiles each step
+    ).cpu()
+    return (time.perf_counter() - start) * 1000 / case.new_tokens
 
 
 @torch.no_grad()
-def measure(layers: int) -> dict[str, dict[str, float]]:
-    torch.set_default_dtype(torch.bfloat16)
-    with torch.device("cuda"):
-        dense = Model(layers)
-        tokens = {step: torch.randint(VOCABULARY, (count,)) for step, (_, count) in STEPS.items()}
-    torch.set_default_dtype(torch.float32)
-    rows = {}
-    for title, schemes in SCHEMES.items():
-        model, memory = quantized_copy(dense, *schemes)
-        rows[title] = row = {"memory": memory}
-        for step, (start, _) in STEPS.items():
-            expected, actual = (each(tokens[step], start).float() for each in (dense, model))
-            if not (similarity := functional.cosine_similarity(actual, expected, 0)) > 0.9:
-                raise SystemExit(f"{title}: the logits' cosine to those of bf16 is {similarity:.3f}")
-            times = median_times([chain_of(each, tokens[step], start) for each in (dense, model)], 5, 1)
-            row |= {f"{step}_bf16_us": times[0], f"{step}_us": times[1]}
-        del model
-        torch.cuda.empty_cache()
-        speeds = (
-            f"{step} {row[f'{step}_us'] / 1000:7.2f} ms, {row[f'{step}_bf16_us'] / row[f'{step}_us']:.2f}x"
-            for step in STEPS
-        )
-        print(f"{title:28}", *speeds, f"memory {memory:.4f}", sep="   ", flush=True)
-    return rows
+def prepare(case: Case, variant: str, device: str) -> tuple[int, list[float]]:
+    """Builds and compiles the model. Returns the bytes of its weights, and some logits."""
+    model = model_of(case, variant, device)
+    for batch in 2 * case.batches:
+        token_ms(case, variant, device, batch)
+    logits = model(prompts(model, 1)).logits[0, :, :1024]
+    return sum(each.nbytes for each in (*model.parameters(), *model.buffers())), logits.flatten().tolist()
+
+
+def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, dict[str, float]]]:
+    """For each batch and variant: the median time, its share of bf16's bytes, and its logits' cosine."""
+    variants = [FLOATS, *SCHEMES]
+    with contextlib.ExitStack() as stack:
+
+        def process() -> Executor:
+            return stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+
+        # Models compile side by side. Eager ones share a process, since the host's speed varies between them.
+        shared = process()
+        homes = {variant: process() if case.compiled else shared for variant in variants}
+        futures = {variant: homes[variant].submit(prepare, case, variant, device) for variant in variants}
+        prepared = {variant: future.result() for variant, future in futures.items()}
+        times: dict[tuple[int, str], list[float]] = {
+            (batch, variant): [] for batch in case.batches for variant in variants
+        }
+        for _ in range(rounds):
+            for (batch, variant), samples in times.items():
+                samples.append(homes[variant].submit(token_ms, case, variant, device, batch).result())
+
+    float_bytes, float_logits = prepared[FLOATS]
+    return {
+        case.title(batch): {
+            variant: {
+                "token_ms": statistics.median(times[batch, variant]),
+                "bytes": size / float_bytes,
+                "cosine": torch.cosine_similarity(torch.tensor(logits), torch.tensor(float_logits), 0).item(),
+            }
+            for variant, (size, logits) in prepared.items()
+        }
+        for batch in case.batches
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=32, help="(default: 32, which needs 40 GB)")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="(default: all)")
+    parser.add_argument("--layers", type=int, help="of every model (default: its own, which needs 70 GB)")
+    parser.add_argument("--rounds", type=int, default=7, help="(default: 7)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
-    print(device := torch.cuda.get_device_name())
-    rows = measure(arguments.layers)
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"device": device, "models": rows}, indent=1), encoding="utf-8")
+    print(device := torch.cuda.get_device_name(), f"with transformers {transformers.__version__}", flush=True)
+
+    rows: dict[str, dict[str, dict[str, float]]] = {}
+    for name in arguments.cases:
+        case = dataclasses.replace(CASES[name], layers=arguments.layers or CASES[name].layers)
+        for title, row in measure(case, "cuda", arguments.rounds).items():
+            rows[title], float_ms = row, row[FLOATS]["token_ms"]
+            print(f"{title}: {float_ms:.2f} ms a token in bf16")
+            for variant in SCHEMES:
+                result = row[variant]
+                print(
+                    f"  {variant:10} {float_ms / result['token_ms']:.2f} times as fast, "
+                    f"{result['bytes']:.1%} of the bytes, cosine {result['cosine']:.3f}",
+                    flush=True,
+                )
+        if arguments.json:
+            document = {"device": device, "transformers": transformers.__version__, "models": rows}
+            arguments.json.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    if not all(result["cosine"] > MIN_COSINE for row in rows.values() for result in row.values()):
+        raise SystemExit(f"a quantized model is wrong: its logits' cosine to bf16's is under {MIN_COSINE}")
 
 
 if __name__ == "__main__":

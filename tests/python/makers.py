@@ -118,7 +118,11 @@ def _stacked(key, stack, make, hidden):
     parts = {leaf: torch.stack([each[leaf] for each, _ in made]) for leaf in made[0][0]}
     if "blocks" in parts:
         return {f"{key}_blocks": parts["blocks"].unflatten(-1, (-1, 16)), f"{key}_scales": parts["scales"]}
-    return {key + leaf.removeprefix("weight"): part.mT if flipped and part.dim() == 3 else part for leaf, part in parts.items()}
+    # ModelOpt adds a tensor's whole name to the stack's.
+    names = {leaf: leaf[6:] if leaf in ("weight", "weight_scale_inv") else f"_{leaf}" for leaf in parts}
+    return {
+        key + names[leaf]: part.mT if flipped and part.dim() == 3 else part for leaf, part in parts.items()
+    }
 
 
 def write(folder, model, maker_of, settings=None, *, stacks=False):

@@ -1,5 +1,6 @@
 """from_pretrained with a NarrowcastConfig, and a sample of transformers' architectures."""
 
+import contextlib
 import gc
 import json
 import pickle
@@ -88,13 +89,15 @@ def test_a_device_map_may_offload(device, tmp_path, away):
     )
     options = {"device_map": places | {"model.layers.1": away}, "offload_folder": tmp_path / "offload"}
     expected = logits(nc.quantize_model(model.to(device), "int4_group128"))
-    with pytest.warns(UserWarning, match="quantized layers stay on the device that runs them"):
+    stay = pytest.warns(UserWarning, match="quantized layers stay on the device that runs them")
+    with stay if away == "disk" else contextlib.nullcontext():
         both = (
             quantized_on_load(tmp_path / "float", "int4_group128", **options),
             nc.load(tmp_path / "out", **options),
         )
     for each in both:
         assert torch.equal(logits(each), expected)
+        assert each.model.layers[1].mlp.up_proj.weight_codes.is_meta == (away == "cpu")
         each.save_pretrained(tmp_path / "saved")
         assert torch.equal(logits(nc.load(tmp_path / "saved", device=device)), expected)
 

@@ -77,9 +77,7 @@ def _common_scheme(parts: Sequence[LayerParts]) -> Scheme | None:
     return schemes.pop() if len(schemes) == len(offsets) == 1 else None
 
 
-def _in_scheme(weight: Quantized, of: Scheme, device: torch.device) -> Quantized:
-    if weight.device != device:
-        weight = weight.to(device)
+def _in_scheme(weight: Quantized, of: Scheme) -> Quantized:
     if weight.scheme == of:
         return weight
     data, scale, zero_point, *others = weight._parts()
@@ -89,32 +87,30 @@ def _in_scheme(weight: Quantized, of: Scheme, device: torch.device) -> Quantized
     return assembled([data, scale, zero_point, *others], of, weight.dtype, weight._odd)
 
 
-def _stacked(tensors: Sequence[Tensor | None], device: torch.device, absent: Any = None) -> Tensor | None:
+def _stacked(tensors: Sequence[Tensor | None], absent: Any = None) -> Tensor | None:
     """`absent` makes what stands for None, from another of the tensors."""
     if (like := next((each for each in tensors if each is not None), None)) is None:
         return None
-    return torch.stack([absent(like) if each is None else each.to(like.device) for each in tensors]).to(
-        device
-    )
+    return torch.stack([absent(like) if each is None else each for each in tensors])
 
 
-def _orders(parts: Sequence[LayerParts], device: torch.device) -> Tensor | None:
+def _orders(parts: Sequence[LayerParts]) -> Tensor | None:
     orders = [each.input_order for each in parts]
-    return _stacked(orders, device, lambda like: torch.arange(len(like), device=like.device))
+    return _stacked(orders, lambda like: torch.arange(len(like), device=like.device))
 
 
-def _static_scales(parts: Sequence[LayerParts], count: int, device: torch.device) -> Tensor | None:
+def _static_scales(parts: Sequence[LayerParts], count: int) -> Tensor | None:
     """Gate and up share their input. Where their scales differ, the larger one clips neither's."""
     if any(each.input_scale is None for each in parts):
         return None
-    scales: Any = _stacked([each.input_scale for each in parts], device)
+    scales: Any = _stacked([each.input_scale for each in parts])
     scales = scales.float().view(-1, count).amax(0)
     # With one scale, a token is quantized once and not for each of its experts.
     result: Tensor = scales[:1] if (scales == scales[0]).all() else scales
     return result
 
 
-def _fault(parts: Mapping[Role, list[Any]], device: torch.device) -> str | None:
+def _fault(parts: Mapping[Role, list[Any]]) -> str | None:
     """Why the experts cannot be stacked."""
     everything = [each for experts in parts.values() for each in experts]
     if not all(isinstance(each, LayerParts) for each in everything):
@@ -124,19 +120,18 @@ def _fault(parts: Mapping[Role, list[Any]], device: torch.device) -> str | None:
     if None in (_common_scheme([*parts.get("gate", ()), *parts["up"]]), _common_scheme(parts["down"])):
         return "their schemes differ"
     if "gate" in parts:
-        orders = _orders([*parts["gate"], *parts["up"]], device)
+        orders = _orders([*parts["gate"], *parts["up"]])
         if orders is not None and not torch.equal(*orders.chunk(2)):
             return "their gate and up projections have their columns in different orders"
     return None
 
 
-def _mixture(blueprint: Blueprint, parts: dict[Role, list[LayerParts]], device: torch.device) -> Mixture:
+def _mixture(blueprint: Blueprint, parts: dict[Role, list[LayerParts]]) -> Mixture:
     # The down projection's columns are in order once the rows before it have the same one.
     for index, down in enumerate(parts["down"]):
         if down.input_order is not None:
             for role in parts.keys() - {"down"}:
-                part = parts[role][index]
-                parts[role][index] = _with_rows(part, down.input_order.to(part.weight.device))
+                parts[role][index] = _with_rows(parts[role][index], down.input_order)
     first = [*parts.get("gate", ()), *parts["up"]]
     schemes = dict.fromkeys(parts, _common_scheme(first)) | {"down": _common_scheme(parts["down"])}
     inputs = {each.activations for each in (*first, *parts["down"])}
@@ -146,18 +141,15 @@ def _mixture(blueprint: Blueprint, parts: dict[Role, list[LayerParts]], device: 
             stacklevel=1,
         )
     activations = inputs.pop() if len(inputs) == 1 else None
-    scales = [_static_scales(each, blueprint.count, device) for each in (first, parts["down"])]
+    scales = [_static_scales(each, blueprint.count) for each in (first, parts["down"])]
     if activations is None or any(each is None for each in scales):
         scales = [None, None]
-    order = _orders(parts["up"], device)
+    order = _orders(parts["up"])
     weights, biases = {}, {}
     for role, experts in parts.items():
         of: Any = schemes[role]
-        place = experts[0].weight.device
-        weights[role] = stacked([_in_scheme(each.weight, of, place) for each in experts], "row_major").to(
-            device
-        )
-        if (bias := _stacked([each.bias for each in experts], device, torch.zeros_like)) is not None:
+        weights[role] = stacked([_in_scheme(each.weight, of) for each in experts], "row_major")
+        if (bias := _stacked([each.bias for each in experts], torch.zeros_like)) is not None:
             biases[role] = bias
     return mixture_of(
         blueprint,
@@ -185,15 +177,14 @@ def module_of(
     blueprint: Blueprint,
     names: Mapping[Role, str],
     parts: dict[Role, list[Any]],
-    device: torch.device,
 ) -> nn.Module:
-    if (fault := _fault(parts, device)) is None:
-        return _mixture(blueprint, parts, device)
+    if (fault := _fault(parts)) is None:
+        return _mixture(blueprint, parts)
     warnings.warn(
         # One warning for all the layers.
         f"{re.sub(r'[0-9]+', '*', name)} has experts that run one by one, since {fault}; "
         "that is slow, and cannot be captured in a graph",
         stacklevel=1,
     )
-    layers = {role: [_layer(each).to(device) for each in experts] for role, experts in parts.items()}
+    layers = {role: [_layer(each) for each in experts] for role, experts in parts.items()}
     return SeparateExperts(blueprint, names, layers)

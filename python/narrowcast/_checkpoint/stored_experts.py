@@ -58,9 +58,6 @@ class _Piece(NamedTuple):
     roles: tuple[Role, ...]
     layer: StoredLayer
     interleaved: bool
-    # Codes that must be transposed or reordered are read where they will be used. The rest are read on the
-    # host, and move together.
-    shuffled: bool
 
 
 def is_quantized(keys: ExpertKeys, source: Source) -> bool:
@@ -106,8 +103,7 @@ class StoredExperts:
                 f"config.json needs the expert {full}, which is missing from {self._source.folder}"
             )
         layer = StoredLayer(self._source, full, group, self._shape(roles), self._dtype)
-        shuffled = not group.keys().isdisjoint(("qweight", "weight_g_idx"))
-        return _Piece(index, roles, layer, self.blueprint.interleaved, shuffled)
+        return _Piece(index, roles, layer, self.blueprint.interleaved)
 
     def _stacks(self) -> Iterator[list[_Piece]]:
         stacks = self._keys.stacks
@@ -150,7 +146,7 @@ class StoredExperts:
                 self._source, [*group.values()], index, count, transposed, half, self._whole
             )
             layer = StoredLayer(source, name, group, self._shape(roles), self._dtype)
-            pieces.append(_Piece(index, roles, layer, stack.interleaved, transposed or "qweight" in group))
+            pieces.append(_Piece(index, roles, layer, stack.interleaved))
         return pieces
 
     def check(self, check: Callable[[StoredLayer], None]) -> None:
@@ -190,8 +186,8 @@ class StoredExperts:
         count = self.blueprint.count
         parts: dict[Role, list[Any]] = {role: [None] * count for role in self.blueprint.roles}
         for group in self._groups:
-            for index, roles, layer, interleaved, shuffled in group:
-                layer.device = device if shuffled else _CPU
+            for index, roles, layer, interleaved in group:
+                layer.device = device
                 try:
                     whole = read(layer) if layer.is_quantized() else self._float_layer(layer)
                 except ValueError:
@@ -206,7 +202,7 @@ class StoredExperts:
             for each in experts
             if isinstance(each, LayerParts)
         }
-        return module_of(self._keys.name, self.blueprint, self._keys.names(), parts, device), schemes
+        return module_of(self._keys.name, self.blueprint, self._keys.names(), parts), schemes
 
     def _float_layer(self, layer: StoredLayer) -> tuple[Tensor, Tensor | None]:
         weight = layer.read("weight", (layer.n, layer.k), *FLOAT_DTYPES).to(self._dtype)
@@ -220,7 +216,7 @@ class StoredExperts:
         result = torch.zeros_like(empty, dtype=self._dtype, device=_CPU)
         views = self.blueprint.split(name, result)
         stack = next(each for each in self.blueprint.stacks if name in (each.name, each.bias))
-        for index, roles, layer, interleaved, _ in self._pieces():
+        for index, roles, layer, interleaved in self._pieces():
             if roles[0] in views:
                 layer.device = _CPU
                 with naming(layer.place()):
