@@ -1,4 +1,4 @@
-"""Times nc.load on an int4 checkpoint of Qwen3-30B-A3B's shape, and measures the memory of leaving the GPU."""
+"""Times nc.load on an int4 checkpoint of Qwen3-30B-A3B's shape, and measures the memory of moving it."""
 
 import argparse
 import concurrent.futures

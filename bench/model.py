@@ -53,10 +53,7 @@ class Case:
     layers: int
     compiled: bool
     batches: tuple[int, ...]
-
-    @property
-    def new_tokens(self) -> int:
-        return 128 if self.compiled else 16
+    new_tokens: int = 16
 
     def title(self, batch: int) -> str:
         return (
@@ -66,9 +63,9 @@ class Case:
 
 CASES = {
     "llama": Case("Llama 3 8B", 32, False, (1, 32)),
-    "llama-compiled": Case("Llama 3 8B", 16, True, (1,)),
+    "llama-compiled": Case("Llama 3 8B", 16, True, (1,), 128),
     "qwen": Case("Qwen3-30B-A3B", 48, False, (1, 32)),
-    "qwen-compiled": Case("Qwen3-30B-A3B", 48, True, (32,)),
+    "qwen-compiled": Case("Qwen3-30B-A3B", 48, True, (32,), 32),
 }
 
 

@@ -2,6 +2,7 @@
 // model waits for the host. narrowcast/_core/ops.py has their fake kernels.
 #include <torch/csrc/stable/library.h>
 
+#include <string>
 #include <tuple>
 #include <utility>
 
@@ -24,22 +25,62 @@ Tensor multiply(Call& call, const Factor& a, const Factor& w, Maybe bias, DType 
   return out;
 }
 
-// Returns the product, and then the codes and scales of x, which another layer may take.
-std::tuple<Tensor, Tensor, Tensor> quantize_and_multiply(const Tensor& x, int64_t x_scheme, Maybe x_scale,
-                                                         const Tensor& w, const Tensor& w_scale,
-                                                         int64_t w_scheme, Maybe bias) {
+// A layer's quantized input in one tensor of bytes, since each allocation costs time: the codes, and then the
+// scales.
+class QuantizedInput {
+ public:
+  QuantizedInput(const Dims& shape, int64_t scheme)
+      : layout_(checked_layout(shape, scheme_of(scheme))),
+        scales_at_(formats::round_up(layout_.data.bytes(), size_t{256})) {}
+
+  int64_t bytes() const { return static_cast<int64_t>(scales_at_ + layout_.scale.bytes()); }
+
+  QuantizedView view(Call& call, const Tensor& memory) const {
+    const TensorView all = call.view("the quantized input", memory);
+    if (all.dtype != DType::uint8 || all.shape != Dims{bytes()} || !all.has_rows())
+      refuse("the quantized input is not that of x");
+    return layout_.view({all.data, static_cast<std::byte*>(all.data) + scales_at_});
+  }
+
+ private:
+  QuantizedLayout layout_;
+  size_t scales_at_;
+};
+
+Factor weight_of(Call& call, const Tensor& w, const Tensor& scale, int64_t scheme) {
+  const MaybeTensor none;
+  return QuantizedArguments{w, scale, scheme, false, none, none, none}.view(
+      call, api::kWeightNames, call.rows(api::kWeightNames.data, w));
+}
+
+// Returns the product, and the quantized x for `multiply_quantized`.
+std::tuple<Tensor, Tensor> quantize_for_several(const Tensor& x, int64_t x_scheme, Maybe x_scale,
+                                                const Tensor& w, const Tensor& w_scale, int64_t w_scheme,
+                                                Maybe bias) {
   Call call(x);
   const MaybeTensor none;
   const TensorView values = call.rows("x", x);
-  const QuantizedLayout layout = checked_layout(values.shape, scheme_of(x_scheme));
-  const Factor weight = QuantizedArguments{w, w_scale, w_scheme, false, none, none, none}.view(
-      call, api::kWeightNames, call.rows(api::kWeightNames.data, w));
-  Tensor codes = call.allocate(layout.data);
-  Tensor scale = call.allocate(layout.scale);
-  const QuantizedView a = layout.view({codes.data_ptr(), scale.data_ptr()});
+  const QuantizedInput input(values.shape, x_scheme);
+  Tensor memory = call.allocate({DType::uint8, {input.bytes()}, {1}});
+  const QuantizedView a = input.view(call, memory);
   const QuantizeOptions options = shared_options(call, a, x_scale, {}, none, none, none);
-  raise_on_error(quantize(call.context(quantize_workspace_size(values, a.scheme, options)), values, a, options));
-  return {multiply(call, a, weight, bias, values.dtype), std::move(codes), std::move(scale)};
+  raise_on_error(
+      quantize(call.context(quantize_workspace_size(values, a.scheme, options)), values, a, options));
+  return {multiply(call, a, weight_of(call, w, w_scale, w_scheme), bias, values.dtype), std::move(memory)};
+}
+
+Tensor quantize_and_multiply(const Tensor& x, int64_t x_scheme, Maybe x_scale, const Tensor& w,
+                             const Tensor& w_scale, int64_t w_scheme, Maybe bias) {
+  return std::get<0>(quantize_for_several(x, x_scheme, x_scale, w, w_scale, w_scheme, bias));
+}
+
+// x gives only its shape and type.
+Tensor multiply_quantized(const Tensor& x, int64_t x_scheme, const Tensor& quantized, const Tensor& w,
+                          const Tensor& w_scale, int64_t w_scheme, Maybe bias) {
+  Call call(x);
+  const TensorView values = call.view("x", x);
+  const QuantizedView a = QuantizedInput(values.shape, x_scheme).view(call, quantized);
+  return multiply(call, a, weight_of(call, w, w_scale, w_scheme), bias, values.dtype);
 }
 
 // For a weight [n, k] with no offset.
@@ -53,15 +94,21 @@ Tensor multiply_prepacked(const Tensor& x, const Tensor& bytes, int64_t n, int64
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("quantize_and_multiply", TORCH_BOX(&quantize_and_multiply));
+  library.impl("quantize_for_several", TORCH_BOX(&quantize_for_several));
+  library.impl("multiply_quantized", TORCH_BOX(&multiply_quantized));
   library.impl("multiply_prepacked", TORCH_BOX(&multiply_prepacked));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
-  library.def(
-      "quantize_and_multiply(Tensor x, int x_scheme, Tensor? x_scale, Tensor w, Tensor w_scale, int w_scheme, "
-      "Tensor? bias) -> (Tensor, Tensor, Tensor)");
+  const auto define = [&](const std::string& name, const char* input, const char* result) {
+    const std::string weight = ", Tensor w, Tensor w_scale, int w_scheme, Tensor? bias) -> ";
+    library.def((name + "(Tensor x, int x_scheme, " + input + weight + result).c_str());
+  };
+  define("quantize_and_multiply", "Tensor? x_scale", "Tensor");
+  define("quantize_for_several", "Tensor? x_scale", "(Tensor, Tensor)");
+  define("multiply_quantized", "Tensor quantized", "Tensor");
   library.def("multiply_prepacked(Tensor x, Tensor bytes, int n, int k, int scheme, Tensor? bias) -> Tensor");
 }
 

@@ -23,10 +23,7 @@ inline PrepackedView prepacked_view(const Call& call, const Tensor& bytes, const
                                     int64_t scheme) {
   const std::span<std::byte> memory = prepacked_memory(call, bytes);
   const TensorView empty = call.view("the prepacked weight's shape tensor", shape_tensor);
-  PrepackedView view{scheme_of(scheme),
-                     {},
-                     empty.dtype == DType::uint8 ? DType::none : empty.dtype,
-                     memory};
+  PrepackedView view{scheme_of(scheme), {}, empty.dtype == DType::uint8 ? DType::none : empty.dtype, memory};
   if (empty.shape.rank() > 0) view.shape = Dims(std::span(empty.shape.begin(), empty.shape.end() - 1));
   return view;
 }

@@ -1,7 +1,9 @@
 #include "matmul/planner.hpp"
 
 #include <algorithm>
+#include <array>
 #include <string>
+#include <type_traits>
 
 namespace narrowcast::matmul {
 namespace {
@@ -14,6 +16,31 @@ std::string type_of(const problem::Operand& operand) {
   return std::string(name(operand.format)) + "/" + size(operand.log2_block_rows) + "x" +
          size(operand.log2_block_columns) + (operand.offset ? "/shifted" : "") +
          (operand.prepacked() ? "/prepacked" : "");
+}
+
+// A family may ask of an address only whether it is null, and how it is aligned up to this many bytes.
+constexpr uintptr_t kAlignment = 128;
+
+template <class... T>
+void keep_alignment(T*&... addresses) {
+  const auto keep = [](auto*& address) {
+    const uintptr_t low = reinterpret_cast<uintptr_t>(address) % kAlignment;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared
+    if (address) address = reinterpret_cast<std::remove_reference_t<decltype(address)>>(kAlignment + low);
+  };
+  (keep(addresses), ...);
+}
+
+// An address that is not listed here costs time, and no wrong plan.
+problem::Linear without_addresses(problem::Linear problem) {
+  for (problem::Operand* each : std::array<problem::Operand*, 3>{&problem.a, problem.w, problem.w + 1})
+    keep_alignment(each->data.data, each->scale.data, each->offset.data, each->global_scale.data);
+  problem::Segments& segments = problem.segments;
+  keep_alignment(problem.out.data, problem.out_scale.array.data, problem.out_offset.array.data,
+                 problem.w[0].bias.data, problem.w[1].bias.data, problem.requantized.codes.data,
+                 problem.requantized.scales, segments.starts, segments.counts, segments.sources,
+                 segments.slots.ids, segments.slots.expert_map);
+  return problem;
 }
 
 }  // namespace
@@ -54,6 +81,17 @@ std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFa
   for (Candidate& candidate : all)
     candidate.microseconds = static_cast<float>(candidate.family->microseconds(problem, candidate, facts));
   return all;
+}
+
+const std::vector<Candidate>& RecentCandidates::of(const problem::Linear& problem, const DeviceFacts& facts,
+                                                   FamilySet usable) {
+  const problem::Linear key = without_addresses(problem);
+  for (const Entry& entry : entries_) {
+    if (entry.problem == key && entry.facts == &facts && entry.usable == usable) return entry.all;
+  }
+  Entry& entry = entries_[oldest_++ % entries_.size()];
+  entry = {key, &facts, usable, candidates(problem, facts, usable)};
+  return entry.all;
 }
 
 bool wants_prepacked(const Scheme& scheme, bool has_offset, FamilySet usable) {

@@ -20,6 +20,25 @@ FamilySet usable_families(const DeviceFacts& facts, FamilySet disabled);
 // Every plan of those families that can run the problem, with its estimated time. There is always one.
 std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFacts& facts, FamilySet usable);
 
+// Remembers the candidates of the latest products, since listing them costs as much as a launch.
+class RecentCandidates {
+ public:
+  // As `candidates`. The result lasts until the next call, and `facts` must outlive this object.
+  const std::vector<Candidate>& of(const problem::Linear& problem, const DeviceFacts& facts,
+                                   FamilySet usable);
+
+ private:
+  struct Entry {
+    problem::Linear problem;  // with no more of its addresses than their alignment
+    const DeviceFacts* facts = nullptr;
+    FamilySet usable;
+    std::vector<Candidate> all;
+  };
+
+  std::vector<Entry> entries_ = std::vector<Entry>(32);
+  size_t oldest_ = 0;
+};
+
 bool wants_prepacked(const Scheme& scheme, bool has_offset, FamilySet usable);
 
 TuningKey tuning_key(const problem::Linear& problem, const DeviceFacts& facts);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <span>
 
 #include "gpu/launch.hpp"
 
@@ -19,11 +20,12 @@ struct Environment {
 
 // An empty product has no candidates.
 Status find_candidates(const Context& context, const problem::Linear& problem, const DeviceFacts*& facts,
-                       std::vector<Candidate>& all) {
+                       std::span<const Candidate>& all) {
+  thread_local RecentCandidates recent;
   FamilySet usable;
   NC_RETURN_IF_ERROR(gpu::find_facts(context.device.index, facts));
   NC_RETURN_IF_ERROR(families_in_use(*facts, usable));
-  if (!problem.empty()) all = candidates(problem, *facts, usable);
+  if (!problem.empty()) all = recent.of(problem, *facts, usable);
   return {};
 }
 
@@ -38,7 +40,7 @@ Status families_in_use(const DeviceFacts& facts, FamilySet& usable) {
 Status run(const Context& context, const problem::Linear& problem, const std::optional<LinearPlan>& forced,
            bool* requantized) {
   const DeviceFacts* facts = nullptr;
-  std::vector<Candidate> all;
+  std::span<const Candidate> all;
   NC_RETURN_IF_ERROR(find_candidates(context, problem, facts, all));
   if (all.empty()) return {};
   std::optional<LinearPlan> wanted = forced;
@@ -59,8 +61,9 @@ Status run(const Context& context, const problem::Linear& problem, const std::op
 
 Status survey(const Context& context, const problem::Linear& problem, LinearSurvey& survey) {
   const DeviceFacts* facts = nullptr;
-  std::vector<Candidate> all;
-  NC_RETURN_IF_ERROR(find_candidates(context, problem, facts, all));
+  std::span<const Candidate> found;
+  NC_RETURN_IF_ERROR(find_candidates(context, problem, facts, found));
+  std::vector<Candidate> all(found.begin(), found.end());
   survey.key = tuning_key(problem, *facts);
   if (all.empty()) return {};
   // `run` takes the first of the quickest too.

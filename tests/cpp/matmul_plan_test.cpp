@@ -40,6 +40,30 @@ TEST(MatmulPlan, EveryKernelCanBeReached) {
     EXPECT_EQ(reached[family].size(), family->instances) << family->name;
 }
 
+TEST(MatmulPlan, RememberedCandidatesAreThoseOfTheProblem) {
+  matmul::RecentCandidates recent;
+  const auto expect_right = [&](const problem::Linear& problem, const DeviceFacts& facts) {
+    const std::vector<Candidate>& all = recent.of(problem, facts, matmul::usable_families(facts, {}));
+    const auto summary = [](const Candidate& each) { return std::pair(each.plan, each.microseconds); };
+    EXPECT_TRUE(std::ranges::equal(all, candidates_on(facts, problem), {}, summary, summary));
+    return all.data();
+  };
+  for (MadeUpProduct product : usual_products()) {
+    for (const int64_t m : {1, 300, 1}) {
+      product.m = m;
+      problem::Linear problem = product.problem();
+      const Candidate* first = expect_right(problem, kH100);
+      problem.a.data.data += 4096;
+      EXPECT_EQ(expect_right(problem, kH100), first);
+      expect_right(problem, kA100);
+      problem.out.data += 2;
+      expect_right(problem, kH100);
+      problem.a.data.data += 8;
+      expect_right(problem, kH100);
+    }
+  }
+}
+
 // A tuning table finds a plan by its name alone.
 TEST(MatmulPlan, NamesAreUniqueAndEstimatesArePositive) {
   for (MadeUpProduct product : usual_products()) {

@@ -128,7 +128,7 @@ def _stacked(key, stack, make, hidden):
 def write(folder, model, maker_of, settings=None, *, stacks=False):
     """Returns the float model that the folder means.
 
-    `maker_of` gives a stored layer's function, or None. `stacks` keeps experts as the float checkpoint has them.
+    `maker_of` gives a stored layer's function, or None. `stacks` keeps stacks of experts whole.
     """
     model.save_pretrained(folder / "float")
     floats, stored = files.load_file(folder / "float" / "model.safetensors"), {}

@@ -106,6 +106,33 @@ def test_no_input_is_remembered_between_calls(device):
     assert_same_bytes(block.k(x), nc.linear(nc.quantize(x, "fp8_token"), block.k.weight, block.k.bias))
 
 
+class Steps(nn.Module):
+    """It fills one buffer for each step, as a kernel that torch does not know would."""
+
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, inputs):
+        results, buffer = [], torch.empty_like(inputs[0])
+        for block, x in zip(self.blocks, inputs, strict=True):
+            buffer.data.copy_(x)
+            results.append((block.q(buffer), block.k(buffer)))
+        return results
+
+
+def test_a_buffer_that_is_filled_unseen_between_blocks(device):
+    first, second = Attention().to(device), Attention().to(device)
+    model = nc.quantize_model(Steps([first, first, second]), "fp8_token", "fp8_token")
+    inputs = randn(3, 5, 128, device=device)
+    with Calls() as calls:
+        results = model(inputs)
+    assert calls.quantizations == 3
+    for block, x, (q, k) in zip(model.blocks, inputs, results, strict=True):
+        assert_same_bytes(q, block.q(x))
+        assert_same_bytes(k, block.k(x))
+
+
 @pytest.mark.parametrize(("writes", "count"), [(False, 1), (True, 2)])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_compiled_graph_quantizes_each_input_once(device, writes, count, mode):

@@ -22,6 +22,8 @@ struct Panels {
   NC_INLINE constexpr uint64_t panel_of(uint32_t batch, uint32_t row) const {
     return uint64_t{batch} * per_matrix + row / kPanelRows;
   }
+
+  bool operator==(const Panels&) const = default;
 };
 
 // A unit's words each hold pairs of codes. A pair is two neighbours in a row, and decodes to one register of

@@ -126,6 +126,8 @@ struct ScaleGrid {
     const uint32_t inside = c % 4 * 64 + r % 16 * 4 + c % 8 / 4 * 2 + r % 32 / 16;
     return uint64_t{r & ~31U} * padded_columns + uint64_t{c / 8} * 256 + inside;
   }
+
+  bool operator==(const ScaleGrid&) const = default;
 };
 
 }  // namespace narrowcast::formats

@@ -72,6 +72,8 @@ struct Operand {
     return (panels.panel_of(matrix, cell.row) * panels.groups + group) * formats::kPanelRows +
            cell.row % formats::kPanelRows;
   }
+
+  bool operator==(const Operand&) const = default;
 };
 
 struct Weight : Operand {
@@ -82,6 +84,8 @@ struct Weight : Operand {
   NC_INLINE constexpr Array bias_of(uint32_t matrix) const {
     return {bias.data + matrix * matrix_bias_bytes, bias.dtype};
   }
+
+  bool operator==(const Weight&) const = default;
 };
 
 // `value` for every channel, unless there is an array.
@@ -89,12 +93,16 @@ struct ChannelValues {
   Array array{};
   uint32_t stride = 0;
   float value = 0;
+
+  bool operator==(const ChannelValues&) const = default;
 };
 
 // The output as fp8_group128, with row-major scales. A kernel that can, writes this in place of the output.
 struct Requantized {
   Matrix codes{};
   float* scales = nullptr;
+
+  bool operator==(const Requantized&) const = default;
 };
 
 // `batches` products of [m, k] activations and [n, k] weights. A token is a row of the activations, and a
@@ -124,6 +132,8 @@ struct Linear {
   NC_INLINE constexpr bool empty() const { return batches == 0 || m == 0 || n == 0; }
   NC_INLINE constexpr uint32_t projections() const { return gated ? 2 : 1; }
   NC_INLINE constexpr bool blockwise() const { return a.blockwise() || w[0].blockwise(); }
+
+  bool operator==(const Linear&) const = default;
 };
 
 struct Prepack {

@@ -18,6 +18,8 @@ struct Array {
 
   NC_INLINE constexpr explicit operator bool() const { return data != nullptr; }
   NC_INLINE constexpr std::byte* at(uint64_t index) const { return data + index * size_of(dtype); }
+
+  bool operator==(const Array&) const = default;
 };
 
 struct Matrix {
@@ -28,6 +30,8 @@ struct Matrix {
     return data + (int64_t{row} * row_bytes + static_cast<int64_t>(byte));
   }
   NC_INLINE constexpr std::byte* row(uint32_t index) const { return at(index, 0); }
+
+  bool operator==(const Matrix&) const = default;
 };
 
 enum class Prologue : uint8_t { none, gate, norm };

@@ -13,6 +13,8 @@ struct Routing {
   uint32_t id_bytes = 4;
   uint32_t id_limit = 0;  // the length of the map, or else `experts`
   uint32_t experts = 0;
+
+  bool operator==(const Routing&) const = default;
 };
 
 struct Segments {
@@ -27,6 +29,8 @@ struct Segments {
   // The segments and weights were complete before the kernel ahead of this one began, so they may be read
   // while it runs.
   bool settled = false;
+
+  bool operator==(const Segments&) const = default;
 };
 
 }  // namespace narrowcast::problem

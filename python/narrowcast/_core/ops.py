@@ -119,8 +119,13 @@ def empty_product(a: Tensor, w: Tensor, w_scale: Tensor | None, epilogue: int, *
     return a.new_empty(layouts.product_shape(a.shape, _weight_shape(w, w_scale)), dtype=_out_dtype(epilogue))
 
 
-def _fake_quantize_and_multiply(x: Tensor, x_scheme: int, w: Tensor, **_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty((*x.shape[:-1], w.shape[0])), *_fake_quantize(x, x_scheme)
+def _fake_layer(x: Tensor, w: Tensor, **_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], w.shape[0]))
+
+
+def _fake_quantize_for_several(x: Tensor, x_scheme: int, w: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    codes, scales = (each.untyped_storage().nbytes() for each in _fake_quantize(x, x_scheme))
+    return _fake_layer(x, w), x.new_empty(256 * layouts.ceil_div(codes, 256) + scales, dtype=torch.uint8)
 
 
 def _fake_multiply_prepacked(x: Tensor, n: int, **_: Any) -> Tensor:
@@ -214,7 +219,9 @@ combine = _operator("combine", _fake_combine)
 combine_out = _operator("combine_out", _fake_mutation)
 experts = _operator("experts", _fake_experts)
 experts_out = _operator("experts_out", _fake_mutation)
-quantize_and_multiply = _operator("quantize_and_multiply", _fake_quantize_and_multiply)
+quantize_and_multiply = _operator("quantize_and_multiply", _fake_layer)
+quantize_for_several = _operator("quantize_for_several", _fake_quantize_for_several)
+multiply_quantized = _operator("multiply_quantized", _fake_layer)
 multiply_prepacked = _operator("multiply_prepacked", _fake_multiply_prepacked)
 
 

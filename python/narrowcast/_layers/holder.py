@@ -71,6 +71,8 @@ class WeightHolder(nn.Module):
             if x.is_cuda and self.weight_codes.is_cpu:
                 self._hold(self._unpacked().to(x.device))
         operand = self._operand()
+        if self._offload is not None and self.activations is None:
+            return prepack(operand)
         if isinstance(operand, Quantized) and (home := self._buffers["_packed_shape"]) is not None:
             return prepack(
                 operand.to(home.device)

@@ -107,28 +107,35 @@ class Linear(WeightHolder):
 
     def _quantizing(self, x: Tensor, of: Scheme) -> Tensor:
         buffers: dict[str, Any] = self._buffers
-        scale, q, shared = buffers["input_scale"], None, None
-        brief = of._brief and x.dtype in FLOAT_DTYPES
-        if scale is None and torch.compiler.is_compiling():
-            q = from_parts(ops.quantize_once(x, of._code), of, x.dtype, False) if brief else None
-        elif scale is None and (shared := self._shared) is not None:
-            q = shared.find(x, of)
-
-        if not (brief and self._brief) or products._runs_in_torch(x):
-            q = quantize(x, of, scale=scale) if q is None else q
-            if shared is not None:
-                shared.keep(x, q)
-            return linear(q, self._operand_for(x), self.bias)
-        tuning_table.check_device(x)
+        scale = buffers["input_scale"]
+        if not (self._brief and of._brief and x.dtype in FLOAT_DTYPES) or products._runs_in_torch(x):
+            return linear(self._quantized(x, of, scale), self._operand_for(x), self.bias)
         weight = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
         y: Tensor
-        if q is not None:
-            y = ops.linear_plain(q.data, q.scale, of._code, *weight, OUT_DTYPES[x.dtype], self.bias)
+        if scale is None and torch.compiler.is_compiling():
+            codes, scales = ops.quantize_once(x, of._code)
+            y = ops.linear_plain(codes, scales, of._code, *weight, OUT_DTYPES[x.dtype], self.bias)
             return y
-        y, *parts = ops.quantize_and_multiply(x, of._code, scale, *weight, self.bias)
-        if shared is not None:
-            shared.keep(x, from_parts(parts, of, x.dtype, False))
+        tuning_table.check_device(x)
+        if scale is not None or (shared := self._shared) is None:
+            y = ops.quantize_and_multiply(x, of._code, scale, *weight, self.bias)
+        elif (quantized := shared.find(self, x, of._code)) is not None:
+            y = ops.multiply_quantized(x, of._code, quantized, *weight, self.bias)
+        else:
+            y, quantized = ops.quantize_for_several(x, of._code, None, *weight, self.bias)
+            shared.keep(self, x, of._code, quantized)
         return y
+
+    def _quantized(self, x: Tensor, of: Scheme, scale: Tensor | None) -> Quantized:
+        if scale is None and torch.compiler.is_compiling():
+            if of._brief and x.dtype in FLOAT_DTYPES:
+                return from_parts(ops.quantize_once(x, of._code), of, x.dtype, False)
+        elif scale is None and (shared := self._shared) is not None:
+            q: Quantized | None = shared.find(self, x, of)
+            if q is None:
+                shared.keep(self, x, of, q := quantize(x, of))
+            return q
+        return quantize(x, of, scale=scale)
 
     @property
     def _can_share_input(self) -> bool:

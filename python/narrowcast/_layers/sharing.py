@@ -1,65 +1,88 @@
 """Quantizes once an input that several layers read, as those of q, k and v do."""
 
 import collections
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from narrowcast._core.quantized import Quantized
-from narrowcast._core.scheme import Scheme
+from narrowcast._layers.hosts import is_pretrained
 
 
-def _state(x: Tensor) -> tuple[int, int]:
-    """It changes when x is written to, and when the work moves to a stream that may not have its codes."""
-    return x._version, torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
+class Call:
+    """A model's call, and the latest input that was quantized in it. Pickled models name this class.
 
-
-class SharedInput:
-    """The latest input that a module's children have quantized, for as long as that module's call lasts.
-
-    Between calls a tensor may change unseen, as when a graph is replayed. Pickled models name this class.
+    Between calls a tensor may change unseen, as when a graph is replayed, so nothing outlasts one.
     """
 
     def __init__(self) -> None:
-        self._open = False
-        self._latest: tuple[Tensor, tuple[int, int], Quantized] | None = None
+        self.is_open = False
+        # The input, its state, its quantized form, and the layers that have taken that.
+        self.latest: tuple[Tensor, tuple[Any, ...], Any, list[nn.Module]] | None = None
 
     # The compiler finds shared inputs itself, by `ops.quantize_once`.
     def open(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._open = True
+            self.is_open = True
 
     def close(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._open, self._latest = False, None
+            self.is_open, self.latest = False, None
 
-    def find(self, x: Tensor, of: Scheme) -> Quantized | None:
-        if (latest := self._latest) is None or latest[0] is not x or latest[1] != _state(x):
+
+@dataclasses.dataclass(eq=False)
+class SharedInput:
+    """What the like children of one module have in common. Pickled models name this class."""
+
+    call: Call
+
+    def _state(self, x: Tensor, form: Any) -> tuple[Any, ...]:
+        """Another stream may not have the codes yet."""
+        return self, form, x._version, torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
+
+    def find(self, layer: nn.Module, x: Tensor, form: Any) -> Any:
+        """What a sibling kept for x with an equal `form`, which stands for the scheme."""
+        latest = self.call.latest
+        # A layer that comes again is in another step, for which a kernel may have filled x unseen.
+        if latest is None or latest[0] is not x or layer in latest[3] or latest[1] != self._state(x, form):
             return None
-        return latest[2] if latest[2].scheme is of or latest[2].scheme == of else None
+        latest[3].append(layer)
+        return latest[2]
 
-    def keep(self, x: Tensor, q: Quantized) -> None:
+    def keep(self, layer: nn.Module, x: Tensor, form: Any, quantized: Any) -> None:
         # An inference tensor does not count its changes.
-        if self._open and not x.is_inference():
-            self._latest = x, _state(x), q
+        if self.call.is_open and not x.is_inference():
+            self.call.latest = x, self._state(x, form), quantized, [layer]
+
+
+def _is_container(module: nn.Module) -> bool:
+    """It has no call of its own, or hands each child another input."""
+    return type(module).forward in (nn.Module.forward, nn.Sequential.forward)
+
+
+def _outermost(module: nn.Module) -> Iterator[nn.Module]:
+    if type(module).forward is not nn.Module.forward:
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child)
 
 
 def share_inputs(model: nn.Module) -> None:
     """Call it once a model's layers are quantized."""
-    for parent in model.modules():
-        alike = collections.defaultdict(list)
+    call, found = Call(), False
+    for parent in (module for module in model.modules() if not _is_container(module)):
+        alike: dict[Any, list[Any]] = collections.defaultdict(list)
         for layer in parent.children():
-            if getattr(layer, "_can_share_input", False):
+            if getattr(layer, "_can_share_input", False) and layer._shared is None:
                 alike[layer.in_features, layer.activations].append(layer)
-        layers: list[Any] = [layer for group in alike.values() if len(group) > 1 for layer in group]
-        # A container has no call of its own, or hands each child another input.
-        if not layers or type(parent).forward in (nn.Module.forward, nn.Sequential.forward):
-            continue
-        hooks = (getattr(hook, "__self__", None) for hook in parent._forward_pre_hooks.values())
-        if (shared := next((each for each in hooks if isinstance(each, SharedInput)), None)) is None:
-            shared = SharedInput()
-            parent.register_forward_pre_hook(shared.open)
-            parent.register_forward_hook(shared.close, always_call=True)
-        for layer in layers:
-            layer._shared = shared
+        for layers in (layers for layers in alike.values() if len(layers) > 1):
+            shared, found = SharedInput(call), True
+            for layer in layers:
+                layer._shared = shared
+    # Hooks on every parent would cost the host as much time as sharing saves.
+    for module in {*_outermost(model), *filter(is_pretrained, model.modules())} if found else ():
+        module.register_forward_pre_hook(call.open)
+        module.register_forward_hook(call.close, always_call=True)
