@@ -37,7 +37,7 @@ def fields_of_words(words: Tensor, bits: int) -> Tensor:
 
 def fields_of_awq_words(words: Tensor) -> Tensor:
     """A word holds its four even 4-bit fields, and then its four odd ones."""
-    return fields_of_words(words, 4).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+    return torch.unflatten(fields_of_words(words, 4), -1, (-1, 2, 4)).mT.flatten(-3)
 
 
 def codes_of_fields(fields: Tensor, bits: int) -> Tensor:

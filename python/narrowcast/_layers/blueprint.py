@@ -92,12 +92,9 @@ class Blueprint:
             if gate is None:
                 return activated(self.nonlinearity, up)
             return activated(self.nonlinearity, gate) * up_factor(self.nonlinearity, up)
-        result: Tensor
-        if gate is None:
-            result = self.module.act_fn(up)
-        else:
-            joined = torch.stack([gate, up], -1 if self.interleaved else -2).flatten(-2)
-            result = self.module._apply_gate(joined)
+        if gate is not None:
+            up = torch.stack([gate, up], -1 if self.interleaved else -2).flatten(-2)
+        result: Tensor = self.module.act_fn(up) if gate is None else self.module._apply_gate(up)
         return result
 
     def in_order(self, args: tuple[Tensor, ...], named: dict[str, Tensor]) -> tuple[Tensor, ...]:

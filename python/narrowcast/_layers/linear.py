@@ -111,20 +111,18 @@ class Linear(WeightHolder):
         if not (self._brief and of._brief and x.dtype in FLOAT_DTYPES) or products._runs_in_torch(x):
             return linear(self._quantized(x, of, scale), self._operand_for(x), self.bias)
         weight = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
-        y: Tensor
+        tuning_table.check_device(x)
         if scale is None and torch.compiler.is_compiling():
             codes, scales = ops.quantize_once(x, of._code)
             y = ops.linear_plain(codes, scales, of._code, *weight, OUT_DTYPES[x.dtype], self.bias)
-            return y
-        tuning_table.check_device(x)
-        if scale is not None or (shared := self._shared) is None:
+        elif scale is not None or (shared := self._shared) is None:
             y = ops.quantize_and_multiply(x, of._code, scale, *weight, self.bias)
         elif (quantized := shared.find(self, x, of._code)) is not None:
             y = ops.multiply_quantized(x, of._code, quantized, *weight, self.bias)
         else:
             y, quantized = ops.quantize_for_several(x, of._code, None, *weight, self.bias)
             shared.keep(self, x, of._code, quantized)
-        return y
+        return y  # type: ignore[no-any-return]
 
     def _quantized(self, x: Tensor, of: Scheme, scale: Tensor | None) -> Quantized:
         if scale is None and torch.compiler.is_compiling():

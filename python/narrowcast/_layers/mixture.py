@@ -84,7 +84,7 @@ class AdaptedMixture(Mixture):
         rows = self._products(rows, ids.reshape(-1, 1), rows.new_ones(len(rows), 1))
         if self.blueprint.normalises:
             rows = self.blueprint.module._apply_post_expert_norm(rows, experts)
-        return (rows.unflatten(0, ids.shape).float() * weights[..., None]).sum(1).to(x.dtype)
+        return (torch.unflatten(rows, 0, ids.shape).float() * weights[..., None]).sum(1).to(x.dtype)
 
     def _products(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if self.blueprint.nonlinearity is not None:

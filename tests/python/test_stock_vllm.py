@@ -1,0 +1,50 @@
+"""vLLM, without our plug-in, serves each kind of file that convert writes with no warning."""
+
+import warnings
+
+import pytest
+
+import narrowcast as nc
+from engines import error_of, float_model, served
+
+pytestmark = pytest.mark.gpu
+
+FP8, INT8 = {"activations": "fp8_token"}, {"activations": "int8_token"}
+ZERO_POINTS = nc.Scheme("int4", (1, 128), zero_point=True)
+WEIGHT_ONLY = ["int8_token", "int8_group128", "int4_group128", ZERO_POINTS, "nvfp4", "mxfp4", "mxfp8"]
+EITHER = [
+    *((each, {}) for each in WEIGHT_ONLY),
+    ("fp8_block128", {}),
+    ("fp8_block128", {"format": "compressed-tensors"}),
+    ("fp8_token", FP8),
+    ("fp8_tensor", {"activations": "fp8_tensor"}),
+    ("int8_token", INT8),
+]
+CASES = [
+    *((kind, {}, *each) for kind in ("llama", "qwen3_moe") for each in EITHER),
+    *(("llama", {}, each, {}) for each in ("fp8_token", "fp8_tensor", nc.Scheme("int4", (1, -1)))),
+    ("llama", {}, "int8_tensor", INT8),
+    ("llama", {}, "int8_token", {"activations": nc.scheme("int8_token", zero_point=True)}),
+    ("llama", {"intermediate_size": 448}, "int4_group128", {}),
+    ("llama", {"hidden_size": 192, "head_dim": 64}, "int4_group128", {}),
+    ("mixtral", {"intermediate_size": 192}, "int4_group128", {}),
+    ("mixtral", {}, "fp8_token", FP8 | {"skip": "layers.0.*.experts"}),
+    ("mixtral", {}, "fp8_block128", {"skip": "experts"}),
+    ("granitemoe", {}, "int4_group128", {"skip": "experts"}),
+    ("llama4_text", {}, "fp8_token", FP8),
+    ("llama4_text", {}, "int4_group128", {}),
+    ("gpt_oss", {}, "mxfp4", {"format": "mxfp4"}),
+]
+
+
+@pytest.mark.parametrize(("kind", "sizes", "scheme", "options"), CASES)
+def test_it_serves_what_convert_writes(tmp_path, kind, sizes, scheme, options):
+    float_model(kind, **sizes).save_pretrained(tmp_path / "float")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "transformers")
+        warnings.filterwarnings("error", ".*vLLM")
+        nc.convert(tmp_path / "float", tmp_path / "out", scheme, progress=False, **options)
+    error = error_of(served(tmp_path / "out"), tmp_path / "out")
+    print(f"off by {error:.1%}")
+    # One rounding can move a quantized activation by a whole step.
+    assert error < (0.12 if "activations" in options or scheme == "fp8_block128" else 0.03)
