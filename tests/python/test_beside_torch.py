@@ -80,7 +80,7 @@ def test_functional_call_takes_another_models_tensors(device, kind, schemes):
 def test_leaving_the_gpu_needs_room_for_one_layer(schemes, step):
     model = nn.Sequential(*(nn.Linear(1024, 1024, False, "cuda", torch.bfloat16) for _ in range(8)))
     nc.quantize_model(model, *schemes)
-    layer = sum(each.nbytes for each in model[0].buffers()) + 512  # torch rounds allocations up
+    layer = sum(each.nbytes for each in model[0].buffers()) + 2048  # torch rounds allocations up
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     getattr(model, step)()

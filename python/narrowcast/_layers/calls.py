@@ -8,9 +8,10 @@ from narrowcast._core.layouts import FLOAT_DTYPES
 
 def autocast(x: Tensor) -> Tensor:
     """As `nn.Linear` would take it."""
-    kind = "cuda" if x.is_cuda else "cpu"  # quicker than x.device.type
-    if torch.is_autocast_enabled(kind) and x.dtype in FLOAT_DTYPES and not x.is_meta:
-        return x.to(torch.get_autocast_dtype(kind))
+    if not torch._C._is_any_autocast_enabled():  # far quicker than asking about one device
+        return x
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype in FLOAT_DTYPES:
+        return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 
 

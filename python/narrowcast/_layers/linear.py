@@ -86,43 +86,43 @@ class Linear(WeightHolder):
 
     def forward(self, x: Tensor) -> Tensor:
         # Each attribute that is read here costs an eager call time, and a compiled one a guard. The tables of
-        # buffers are read directly, since a module looks there last.
+        # tensors are read directly, since a module looks there last.
         x = autocast(x)
-        order, of = self._buffers["input_order"], self.activations
+        order, parameters, of = self._buffers["input_order"], self._parameters, self.activations
         a = x if order is None else x[..., order]
-        return without_backward(self._weight_only(a) if of is None else self._quantizing(a, of), x)
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # it may be parametrized
+        return without_backward(
+            self._weight_only(a, bias) if of is None else self._quantizing(a, bias, of), x
+        )
 
-    def _weight_only(self, x: Tensor) -> Tensor:
+    def _weight_only(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._buffers["weight_scale"] is None:
             refuse_export()
             if self._brief and x.dtype in _HALVES:
                 tuning_table.check_device(x)
                 codes, code = self._buffers["weight_codes"], self.scheme._code
-                y: Tensor = ops.multiply_prepacked(
-                    x, codes, self.out_features, self.in_features, code, self.bias
-                )
+                y: Tensor = ops.multiply_prepacked(x, codes, self.out_features, self.in_features, code, bias)
                 return y
         a = x.bfloat16() if x.dtype == torch.float32 else x
-        return linear(a, self._operand_for(x), self.bias, out_dtype=x.dtype)
+        return linear(a, self._operand_for(x), bias, out_dtype=x.dtype)
 
-    def _quantizing(self, x: Tensor, of: Scheme) -> Tensor:
+    def _quantizing(self, x: Tensor, bias: Tensor | None, of: Scheme) -> Any:
         buffers: dict[str, Any] = self._buffers
-        scale = buffers["input_scale"]
+        scale, code = buffers["input_scale"], of._code
         if not (self._brief and of._brief and x.dtype in FLOAT_DTYPES) or products._runs_in_torch(x):
-            return linear(self._quantized(x, of, scale), self._operand_for(x), self.bias)
-        weight = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
-        tuning_table.check_device(x)
+            return linear(self._quantized(x, of, scale), self._operand_for(x), bias)
+        w, w_scale, w_code = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
         if scale is None and torch.compiler.is_compiling():
-            codes, scales = ops.quantize_once(x, of._code)
-            y = ops.linear_plain(codes, scales, of._code, *weight, OUT_DTYPES[x.dtype], self.bias)
-        elif scale is not None or (shared := self._shared) is None:
-            y = ops.quantize_and_multiply(x, of._code, scale, *weight, self.bias)
-        elif (quantized := shared.find(self, x, of._code)) is not None:
-            y = ops.multiply_quantized(x, of._code, quantized, *weight, self.bias)
-        else:
-            y, quantized = ops.quantize_for_several(x, of._code, None, *weight, self.bias)
-            shared.keep(self, x, of._code, quantized)
-        return y  # type: ignore[no-any-return]
+            codes, scales = ops.quantize_once(x, code)
+            return ops.linear_plain(codes, scales, code, w, w_scale, w_code, OUT_DTYPES[x.dtype], bias)
+        tuning_table.check_device(x)
+        if scale is not None or (shared := self._shared) is None:
+            return ops.quantize_and_multiply(x, code, scale, w, w_scale, w_code, bias)
+        if (quantized := shared.find(self, x, code)) is not None:
+            return ops.multiply_quantized(x, code, quantized, w, w_scale, w_code, bias)
+        y, quantized = ops.quantize_for_several(x, code, None, w, w_scale, w_code, bias)
+        shared.keep(self, x, code, quantized)
+        return y
 
     def _quantized(self, x: Tensor, of: Scheme, scale: Tensor | None) -> Quantized:
         if scale is None and torch.compiler.is_compiling():

@@ -40,7 +40,8 @@ class SharedInput:
 
     def _state(self, x: Tensor, form: Any) -> tuple[Any, ...]:
         """Another stream may not have the codes yet."""
-        return self, form, x._version, torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
+        device = x.get_device()
+        return self, form, x._version, torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
 
     def find(self, layer: nn.Module, x: Tensor, form: Any) -> Any:
         """What a sibling kept for x with an equal `form`, which stands for the scheme."""
