@@ -141,12 +141,11 @@ def product_tables(run: results.Results) -> dict[str, str]:
 
 def model_table(path: Path) -> str:
     rows: dict[str, list[float | None]] = {}
+    variants: list[str] = []
     for title, row in json.loads(path.read_bytes())["models"].items():
-        rows[title] = []
-        for step in ("decode", "prefill"):
-            rows[title] += [row[f"{step}_us"] / 1000, row[f"{step}_bf16_us"] / row[f"{step}_us"]]
-        rows[title].append(row["memory"])
-    return table(["", "decode, ms", "speed-up", "prefill, ms", "speed-up", "memory"], rows)
+        float_ms, variants = row.pop("bf16")["token_ms"], list(row)
+        rows[title] = [float_ms, *(float_ms / each["token_ms"] for each in row.values())]
+    return table(["", "ms a token in bf16", *(f"speed-up with {each}" for each in variants)], rows)
 
 
 def plot(family: str, runs: dict[str, results.Results], path: Path) -> None:
