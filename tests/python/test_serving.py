@@ -59,6 +59,22 @@ def test_experts_share_the_group_that_fits_them_all(tmp_path):
     assert {each.scheme.block for each in experts.children()} == {(1, 64)}
 
 
+def test_packed_weights_with_a_scale_for_each_row_have_a_group_size(tmp_path):
+    settings, _, messages = convert(tmp_path, small_model("mixtral", **EXPERTS), "int8_token")
+    (weights,) = (each["weights"] for each in settings["config_groups"].values())
+    assert (weights["strategy"], weights["group_size"], messages) == ("channel", -1, [])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [(nc.Scheme("int4", (1, 128), zero_point=True), {}), ("fp8_block128", {"format": "compressed-tensors"})],
+)
+def test_llama4_warns_of_what_vllm_would_not_reorder(tmp_path, scheme, options):
+    model = small_model("llama4_text", intermediate_size_mlp=256, **EXPERTS)
+    (message,) = convert(tmp_path, model, scheme, **options)[2]
+    assert convert(tmp_path, model, scheme, skip=re.findall(r"--skip (\w+)", message), **options)[2] == []
+
+
 def test_small_layers_that_are_joined_stay_out_of_blocks(tmp_path):
     model = small_model("qwen3_5_text", **GATED_DELTA)
     settings, _, messages = convert(tmp_path, model, "fp8_block128")

@@ -21,7 +21,7 @@ from narrowcast._checkpoint.joins import may_be_joined
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import Trimmer
 from narrowcast._checkpoint.selection import Selection
-from narrowcast._checkpoint.serving import experts_caveat, schemes_for, vllm_caveats
+from narrowcast._checkpoint.serving import experts_caveat, rotary_caveat, schemes_for, vllm_caveats
 from narrowcast._checkpoint.settings import settings
 from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner
 from narrowcast._core.checks import PathLike
@@ -96,8 +96,8 @@ class _Converter:
         )
         yield from vllm_caveats(writer, matrices, self._schemes, sorted(self._left))
         biases = any(stack.bias for each in self._experts.values() for stack in each.stacks)
-        if (caveat := experts_caveat(matrices, biases)) is not None:
-            yield caveat
+        rotary = rotary_caveat(self._model.config.model_type, writer, matrices)
+        yield from filter(None, (experts_caveat(matrices, biases), rotary))
 
     def tensors_for(self, key: str) -> dict[str, Tensor]:
         floats = self._selection.floats(key)

@@ -106,6 +106,18 @@ def vllm_caveats(
             break
 
 
+def rotary_caveat(model_type: str, writer: Writer, names: Iterable[str]) -> str | None:
+    """vLLM reorders the rows of Llama 4's q and k, and takes every scale for a row's."""
+    of = writer.weights
+    unfit = of.zero_point or (of.block[0] > 1 and writer.format != "fp8")
+    if unfit and model_type.startswith("llama4") and any(name.endswith("q_proj") for name in names):
+        return (
+            f"vLLM misreads this model's q_proj and k_proj in {label(of)}; the nearest choice that it serves "
+            "adds --skip q_proj --skip k_proj --skip v_proj"
+        )
+    return None
+
+
 def experts_caveat(matrices: Mapping[str, Matrix], has_biases: bool) -> str | None:
     """vLLM reads quantized experts one by one, unless a model has its own loader for its stacks."""
     if has_biases:

@@ -30,6 +30,10 @@ def _arguments(of: Scheme, *, weights: bool, static: bool) -> dict[str, Any]:
     return {**arguments, "strategy": "tensor" if of.block[0] == -1 else "channel" if weights else "token"}
 
 
+def _is_packed_by_row(form: Form) -> bool:
+    return (form.layout, form.weights.block) == ("pack-quantized", (1, -1))
+
+
 def _usual(layers: dict[Form, list[str]]) -> Form | None:
     """The form whose target is the class. vLLM gives it to every joined layer, so they must all have it."""
     dense = {form: [name for name in names if not experts_of(name)] for form, names in layers.items()}
@@ -69,7 +73,9 @@ def settings(format: FileFormat, layers: dict[Form, list[str]], left: list[str])
     groups = [
         {
             "targets": ["Linear"] if form == usual else shortened(names),
-            "weights": _arguments(form.weights, weights=True, static=True),
+            # vLLM 0.26 fails on packed experts that have no group_size.
+            "weights": ({"group_size": -1} if _is_packed_by_row(form) else {})
+            | _arguments(form.weights, weights=True, static=True),
             "input_activations": form.activations
             and _arguments(form.activations, weights=False, static=form.static),
             "format": form.layout,
