@@ -149,3 +149,31 @@ def test_a_compiled_graph_quantizes_each_input_once(device, writes, count, mode)
         actual = torch.compile(block, fullgraph=True, backend=aot_autograd(fw_compiler=noting))(x)
     assert sum("quantize" in target for target in targets) == count
     assert_right(actual, block, x)
+
+
+@pytest.mark.parametrize("activations", [None, "fp8_token"])
+def test_a_calls_bias_stands_in_for_the_layers(device, cpu_products, activations):
+    weight = nc.quantize(torch.randn(64, 128, device=device), "fp8_token")
+    x, (own, other) = torch.randn(3, 128, device=device).bfloat16(), torch.randn(2, 64, device=device)
+    expected = nc.Linear(weight, other, activations)(x)
+    for bias in (None, own):
+        assert torch.equal(nc.Linear(weight, bias, activations)(x, other), expected)
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "on_hopper"),
+    [
+        ("int4_group128", None, True),
+        ("fp8_token", "fp8_token", True),
+        ("fp8_block128", "fp8_group128", True),
+        (nc.Scheme("int4", (1, 16)), None, False),
+        (nc.Scheme("e4m3fnuz", (1, -1)), nc.Scheme("e4m3fnuz", (1, -1)), False),
+    ],
+)
+def test_layers_know_whether_their_kernels_are_tuned(device, weights, activations, on_hopper):
+    weight = nc.quantize(torch.randn(256, 256, device=device), weights)
+    experts = nc.Experts(*[nc.stack([weight] * 2)] * 3, activations=activations)
+    is_hopper = (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+    )
+    assert nc.Linear(weight, None, activations).is_tuned == experts.is_tuned == (is_hopper and on_hopper)

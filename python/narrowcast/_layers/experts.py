@@ -17,6 +17,7 @@ from narrowcast._functions.operands import ABSENT, Operand, operand_of
 from narrowcast._functions.routing import check_routing
 from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.holder import WeightHolder, own_copy
+from narrowcast._layers.tuned import has_tuned_plans
 
 
 class Projection(WeightHolder):
@@ -114,6 +115,14 @@ class Experts(nn.Module):
         ids = up.data.new_empty((0, 1), dtype=torch.int32)
         Experts.forward(
             self, up.data.new_empty((0, self.hidden_size), dtype=torch.bfloat16), ids, ids.float()
+        )
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether tuned kernels take both products on this device, and not only the general ones."""
+        first = [each._operand() for each in (self.gate, self.up) if each is not None]
+        return has_tuned_plans(first, self.activations) and has_tuned_plans(
+            [self.down._operand()], self.down.activations
         )
 
     def forward(

@@ -18,6 +18,7 @@ from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.holder import WeightHolder, aligned, own_copy
 from narrowcast._layers.hosts import enable_saving, is_conv1d
 from narrowcast._layers.sharing import SharedInput
+from narrowcast._layers.tuned import has_tuned_plans
 from narrowcast._layers.weight import tensor_like
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -84,13 +85,22 @@ class Linear(WeightHolder):
         """
         return tensor_like(self._unpacked(), self.input_order)
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def is_tuned(self) -> bool:
+        """Whether tuned kernels take this layer on its device, and not only the general ones."""
+        return has_tuned_plans([self._operand()], self.activations)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`bias` stands in for the layer's own."""
         # Each attribute that is read here costs an eager call time, and a compiled one a guard. The tables of
         # tensors are read directly, since a module looks there last.
         x = autocast(x)
         order, parameters, of = self._buffers["input_order"], self._parameters, self.activations
         a = x if order is None else x[..., order]
-        bias = parameters["bias"] if "bias" in parameters else self.bias  # it may be parametrized
+        if bias is None and "bias" in parameters:
+            bias = parameters["bias"]
+        elif bias is None:
+            bias = self.bias  # it is parametrized
         return without_backward(
             self._weight_only(a, bias) if of is None else self._quantizing(a, bias, of), x
         )
@@ -112,8 +122,11 @@ class Linear(WeightHolder):
         if not (self._brief and of._brief and x.dtype in FLOAT_DTYPES) or products._runs_in_torch(x):
             return linear(self._quantized(x, of, scale), self._operand_for(x), bias)
         w, w_scale, w_code = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
-        if scale is None and torch.compiler.is_compiling():
-            codes, scales = ops.quantize_once(x, code)
+        if torch.compiler.is_compiling():
+            # Two calls, so that a pass can merge the first with what comes before it.
+            codes, scales = (
+                ops.quantize_once(x, code) if scale is None else ops.quantize_plain(x, code, scale)
+            )
             return ops.linear_plain(codes, scales, code, w, w_scale, w_code, OUT_DTYPES[x.dtype], bias)
         tuning_table.check_device(x)
         if scale is not None or (shared := self._shared) is None:

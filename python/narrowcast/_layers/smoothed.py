@@ -24,5 +24,5 @@ class SmoothedLinear(Linear):
         """Code that computes with it as with a tensor gets values that include the factors."""
         return tensor_like(self._unpacked(), self.input_order, self.input_factors)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward((x * self.input_factors).to(x.dtype))
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return super().forward((x * self.input_factors).to(x.dtype), bias)
