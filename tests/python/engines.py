@@ -1,10 +1,13 @@
 """Runs real vLLM engines, each in a process of its own, and compares their results with nc.load's."""
 
 import concurrent.futures
+import importlib.metadata
 import importlib.util
 import multiprocessing
 import os
+import re
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,9 +19,21 @@ from checkpoints import small_model
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("vLLM is not installed", allow_module_level=True)
 
+IS_OLDEST = importlib.metadata.version("vllm").startswith("0.26.")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT = [(7 * index) % 251 + 3 for index in range(24)]
 NEW_TOKENS = 4
+ON = {"NARROWCAST_VLLM": "1"}
+OPTIONS = {
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+    "max_logprobs": -1,
+    "kv_cache_memory_bytes": 2**25,
+    "gpu_memory_utilization": 0.01,
+}
 
 os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",
@@ -36,7 +51,10 @@ if DEVICE == "cpu":
 
 # Each engine is forked from a process that has imported vLLM, and has not touched a GPU.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.worker.gpu_model_runner"])
+_PROCESSES.set_forkserver_preload(
+    ["narrowcast", "transformers.modeling_utils", "vllm.entrypoints.llm", "vllm.v1.worker.gpu_model_runner"]
+    + ["vllm.model_executor.layers.quantization.auto_awq", "vllm.models.deepseek_v4"] * (DEVICE == "cpu")
+)
 
 _SIZES = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 _EXPERTS = {"num_experts_per_tok": 2, "head_dim": 64}
@@ -59,22 +77,39 @@ def float_model(kind, **changes):
     return model
 
 
-def _with_environment(environment, function, *arguments):
+def _logged(log, environment, function, *arguments):
     os.environ |= environment
-    return function(*arguments)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    try:
+        return function(*arguments)
+    except Exception as error:
+        # Not every error can be pickled.
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
 
 
 def in_process(function, *arguments, environment=None):
-    with concurrent.futures.ProcessPoolExecutor(1, _PROCESSES) as pool:
-        return pool.submit(_with_environment, environment or {}, function, *arguments).result()
+    """Prints all that the process and its workers wrote, for `capsys`."""
+    with (
+        tempfile.NamedTemporaryFile("r") as log,
+        concurrent.futures.ProcessPoolExecutor(1, _PROCESSES) as pool,
+    ):
+        try:
+            return pool.submit(_logged, log.name, environment or {}, function, *arguments).result()
+        finally:
+            print(log.read())
+
+
+def reports(capsys):
+    """The plug-in's line from each worker."""
+    print(text := capsys.readouterr().out)
+    return re.findall(r"narrowcast (runs .*)", text)
 
 
 def start(folder, **options):
     from vllm import LLM
 
-    sizes = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 64, "max_logprobs": -1}
-    memory = {"kv_cache_memory_bytes": 2**25, "gpu_memory_utilization": 0.01}
-    return LLM(str(folder), **{"skip_tokenizer_init": True, "enforce_eager": True} | sizes | memory | options)
+    return LLM(str(folder), **OPTIONS | options)
 
 
 def answer(engine, **options):
@@ -106,7 +141,7 @@ def served(folder, environment=None, **options):
 
 @torch.no_grad()
 def error_of(result, model):
-    """Of log-probabilities about their mean. It is the median token's, since a rounding may change a routing."""
+    """Of log-probabilities about their mean. It is the median token's, as a rounding may reroute one."""
     tokens, logprobs = result
     model = nc.load(model, device=DEVICE) if isinstance(model, Path) else model
     exact = model(torch.tensor([tokens[:-1]], device=model.device)).logits[0].float().cpu()

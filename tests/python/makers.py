@@ -101,6 +101,26 @@ def gptq(shape, bits=4, group=32, reordered=False):
     return parts | {"g_idx": groups.int()}, (fields - zeros[:, groups]) * scale.float()[:, groups]
 
 
+def symmetric_gptq(shape, bits=4, group=128, reordered=False):
+    """Version 1, whose zero points are stored less 1. Layers that read one input share its order."""
+    fields, scale = torch.randint(2**bits, shape), _scales(shape, (1, group), 0.1 / 2**bits).bfloat16()
+    order = torch.randperm(shape[1], generator=torch.Generator().manual_seed(0))
+    groups = (order if reordered else torch.arange(shape[1])) // group
+    zeros = words(torch.full(scale.T.shape, 2 ** (bits - 1) - 1), bits)
+    parts = {"qweight": words(fields, bits).T, "qzeros": zeros, "scales": scale.T, "g_idx": groups.int()}
+    return parts, (fields - 2 ** (bits - 1)) * scale.float()[:, groups]
+
+
+def awq(shape, group=128):
+    def columns(fields):
+        return words(fields.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+
+    fields, scale = torch.randint(16, shape), _scales(shape, (1, group), 0.006).bfloat16()
+    zeros = torch.randint(7, 10, scale.shape)
+    parts = {"qweight": columns(fields), "qzeros": columns(zeros), "scales": scale.T}
+    return parts, (fields - _spread(zeros, shape, (1, group))) * _spread(scale, shape, (1, group))
+
+
 def _one_by_one(key, stack, hidden):
     """As ModelOpt and llm-compressor store experts that the float checkpoint has in stacks."""
     module, _, name = key.rpartition(".")

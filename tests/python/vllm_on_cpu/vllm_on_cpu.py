@@ -1,4 +1,8 @@
-"""Lets vLLM's wheel for CUDA run on a CPU, for tests. torch stands in for the compiled operators that it lacks."""
+"""Lets vLLM's wheel for CUDA run on a CPU, for tests. torch stands in for its compiled operators."""
+
+import enum
+import re
+import sys
 
 import torch
 
@@ -42,10 +46,56 @@ def _find_slots(query_start_loc, positions, block_table, slots, block_size):
     )
 
 
+def _route(weights, ids, _, logits, renormalize, *__, **___):
+    best = logits.float().softmax(1).topk(ids.shape[1])
+    weights.copy_(best.values / best.values.sum(1, keepdim=True) if renormalize else best.values)
+    ids.copy_(best.indices)
+
+
+class _Absent:
+    """A GPU kernel, which vLLM chooses as it builds a quantized layer. A layer that runs it fails."""
+
+    __name__ = "Absent"
+    is_monolithic = input_quant_key = staticmethod(lambda: None)
+
+    def __init__(self, *_, **__):
+        pass
+
+
+def _marlin_for(select):
+    """The layout and padding of experts' parameters follow the back end, and Marlin's differ most."""
+    module = vars(sys.modules[select.__module__])
+    kinds = (each for each in module.values() if isinstance(each, enum.EnumMeta))
+    backends = next(each for each in kinds if each.__name__.lower().endswith("moebackend"))
+    return lambda *_, **__: (backends.__members__.get("MARLIN") or backends.TRITON, _Absent)
+
+
+def _supply_kernels():
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    get_quantization_config("fp8")  # imports the module of each format
+    for module in [
+        vars(each) for name, each in sys.modules.items() if name.startswith("vllm.model_executor")
+    ]:
+        for name, function in list(module.items()):
+            if getattr(function, "__module__", None) == __name__:
+                continue
+            if re.fullmatch(r"init_\w+_linear_kernel|verify_marlin_supported", name):
+                module[name] = _Absent
+            elif name == "choose_mp_linear_kernel":
+                module[name] = lambda *_, **__: _Absent
+            elif re.fullmatch(r"select_(fp8|int8|wna16|nvfp4|mxfp4|mxfp8)_moe_backend", name):
+                module[name] = _marlin_for(function)
+
+
 def supply_operators():
     from vllm import _custom_ops
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 
+    _supply_kernels()
+    FixFunctionalizationPass.__call__ = lambda *_: None  # it rewrites only the operators that are absent
     vars(_custom_ops).update(
+        topk_softmax=_route,
         cpu_attn_get_scheduler_metadata=lambda **_: None,
         cpu_attn_reshape_and_cache=_write_cache,
         cpu_attention_with_kv_cache=_attention,
