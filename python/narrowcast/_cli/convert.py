@@ -18,6 +18,13 @@ def _size(text: str) -> int:
     return int(float(match[1]) * 1000 ** ["", "K", "M", "G"].index(match[2]))
 
 
+class _Schemes(list[str]):
+    """It lists the presets, and admits any Scheme."""
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, Scheme)
+
+
 def _scheme(text: str) -> Scheme:
     try:
         return Scheme(**json.loads(text)) if text.lstrip().startswith("{") else as_scheme(text)
@@ -33,12 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scheme",
         required=True,
         type=_scheme,
+        choices=_Schemes(PRESETS),
         metavar="NAME",
         help=f"of the weights: {', '.join(PRESETS)}, or a Scheme's fields in JSON",
     )
     add(
         "--activations",
         type=_scheme,
+        choices=_Schemes(PRESETS),
         metavar="NAME",
         help="likewise (default: 16 bits, but fp8_group128 for fp8_block128 weights)",
     )
