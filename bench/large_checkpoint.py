@@ -23,7 +23,7 @@ SETTINGS = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": WEIGHTS}},
-    "ignore": ["lm_head", r"re:.*mlp\.gate"],
+    "ignore": ["lm_head", r"re:.*mlp\.gate$"],
 }
 
 
