@@ -42,7 +42,7 @@ PYTHON_LAYERS = [
     ["_functions"],
     ["_layers"],
     ["_checkpoint", "transformers"],
-    ["compat"],
+    ["compat", "_vllm"],
     ["_tools"],
     ["_cli"],
     ["__init__", "__main__"],
