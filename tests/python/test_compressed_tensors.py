@@ -46,9 +46,9 @@ def test_they_load_what_we_write(tmp_path, weights, options):
     ours = assert_agree(tmp_path / "out", logits_bound=0.06 if options or "block" in weights else 0.015)
     for layer in result.layers:
         q = ours.get_submodule(layer.name).weight
-        expected = nc.quantize(
-            source.get_submodule(layer.name).weight, layer.scheme, global_scale=q.global_scale
-        )
+        # Layers that an engine joins share these scales, as test_serving.py checks.
+        shared = {"scale": q.scale} if weights == "fp8_tensor" else {"global_scale": q.global_scale}
+        expected = nc.quantize(source.get_submodule(layer.name).weight, layer.scheme, **shared)
         assert_same_bytes(q.data, expected.data)
         assert_same_bytes(q.scale, expected.scale)
 
