@@ -208,10 +208,9 @@ def test_the_report_says_what_is_left_and_why(tmp_path, capsys):
     environment = ON | {"VLLM_MLA_DISABLE": "1"}  # a CPU has no such attention
     in_process(just_load, tmp_path, {"quantization": "narrowcast:int4_group128"}, environment=environment)
     (report,) = reports(capsys)
-    assert report.startswith(
-        "runs 10 linear layers (int4 1x128 weights), 1 expert layer (int4 1x128 weights); "
-    )
-    assert "vLLM keeps 2 linear layers (attention reads their weights)" in report
+    taken, left = report.split("; vLLM keeps ")
+    assert taken == "runs 8 linear layers (int4 1x128 weights), 1 expert layer (int4 1x128 weights)"
+    assert left.endswith("layers (they are not quantized), 2 linear layers (attention reads their weights)")
 
 
 def compile_keys(folder):
