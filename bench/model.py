@@ -168,15 +168,22 @@ def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, dict[st
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="(default: all)")
-    parser.add_argument("--layers", type=int, help="of every model (default: its own, which needs 70 GB)")
-    parser.add_argument("--rounds", type=int, default=7, help="(default: 7)")
+def parse_arguments(description: str, cases: list[str], *, gigabytes: int, rounds: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases, help="(default: all)")
+    parser.add_argument(
+        "--layers", type=int, help=f"of every model (default: its own, which needs {gigabytes} GB)"
+    )
+    parser.add_argument("--rounds", type=int, default=rounds, help=f"(default: {rounds})")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, list(CASES), gigabytes=70, rounds=7)
     print(device := torch.cuda.get_device_name(), f"with transformers {transformers.__version__}", flush=True)
 
     rows: dict[str, dict[str, dict[str, float]]] = {}

@@ -1,6 +1,5 @@
 """Times vLLM on models with random weights: with narrowcast's plug-in, and with each of its own back ends."""
 
-import argparse
 import contextlib
 import dataclasses
 import json
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 from large_checkpoint import SETTINGS as INT4
-from model import MIN_COSINE, config_of
+from model import MIN_COSINE, config_of, parse_arguments
 
 OURS = "narrowcast"
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -197,14 +196,7 @@ def report(name: str, results: dict[str, dict[str, Any]]) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="(default: all)")
-    parser.add_argument("--layers", type=int, help="of every model (default: its own, which needs 80 GB)")
-    parser.add_argument("--rounds", type=int, default=3, help="(default: 3)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a GPU")
+    arguments = parse_arguments(__doc__, list(CASES), gigabytes=80, rounds=3)
     document: dict[str, Any] = {"device": torch.cuda.get_device_name()}
     passed = True
     for name in arguments.cases:
