@@ -73,7 +73,7 @@ def read(parameters: dict[str, Tensor], format: Format, rows: Sequence[slice], k
     codes = next(tensors[name] for name in ("weight", "weight_packed", "qweight") if name in tensors)
     scale = next(tensors[name] for name in _SCALES if name in tensors)
     if codes.dtype == torch.int32:
-        return _integers(codes, scale, parameters, tensors, format, k)
+        return _integers(codes, scale, tensors, format, k)
     if codes.dtype == torch.uint8 or (scale.dtype == torch.uint8 and scale.shape[-1] * 32 == k):
         return _small_floats(codes, scale, tensors)
     return _eight_bits(codes, scale, tensors, format, rows)
@@ -126,19 +126,12 @@ def _fields(words: Tensor, bits: int, *, awq: bool = False) -> Tensor:
     return torch.unflatten(fields, -1, (-1, 2, 4)).mT.flatten(-3) if awq else fields
 
 
-def _integers(
-    words: Tensor,
-    scale: Tensor,
-    parameters: dict[str, Tensor],
-    tensors: dict[str, Tensor],
-    format: Format,
-    k: int,
-) -> Joined:
+def _integers(words: Tensor, scale: Tensor, tensors: dict[str, Tensor], format: Format, k: int) -> Joined:
     bits, groups = 4 if format.awq else 32 * words.shape[-1] / k, scale.shape[-1]
     if bits not in (4, 8) or k % groups:
         raise UnfitError("their codes have neither 4 nor 8 bits, or their groups are partial")
     bits = int(bits)
-    order = _order(parameters, groups, k) if format.reordered else None
+    order = _order(tensors, groups, k) if format.reordered else None
     if format.awq or order is not None:
         fields = _fields(words.mT, 4, awq=True).mT if format.awq else _fields(words, bits)[..., order]
         data = fields[..., ::2] | fields[..., 1::2] << 4 if bits == 4 else fields
@@ -156,9 +149,9 @@ def _integers(
     return Joined(of, codes, scale, zeros, order=order)
 
 
-def _order(parameters: dict[str, Tensor], groups: int, k: int) -> Tensor:
+def _order(tensors: dict[str, Tensor], groups: int, k: int) -> Tensor:
     """The order of columns that puts each group's together."""
-    indices = parameters.get("g_idx", parameters.get("weight_g_idx"))
+    indices = tensors.get("g_idx", tensors.get("weight_g_idx"))
     if indices is not None and indices.dim() == 1:
         in_order, order = indices.sort(stable=True)
         if torch.equal(in_order.long(), torch.arange(k, device=order.device) // (k // groups)):
