@@ -13,6 +13,7 @@
 #include "narrowcast/formats/scalar.hpp"
 #include "tests/simulator/instructions.hpp"
 #include "tests/simulator/machine.hpp"
+#include "tests/simulator/shared_memory.hpp"
 
 #define NC_DEVICE inline
 #define NC_KERNEL
@@ -29,6 +30,9 @@
 namespace narrowcast::device {
 
 using Site = std::source_location;
+
+inline constexpr MatrixUnit kMatrixUnits[]{MatrixUnit::mma_sync, MatrixUnit::mfma, MatrixUnit::wmma11,
+                                           MatrixUnit::wmma12};
 
 inline Isa isa() { return simulator::position.isa; }
 inline uint32_t thread_index() { return simulator::position.thread; }
@@ -75,43 +79,25 @@ T poisoned() {
   return __builtin_bit_cast(T, bytes);
 }
 
-// Two threads may touch an element between barriers only if both read it.
 template <class T, int N>
 class Shared {
  public:
   T load(uint32_t index) {
     Element& element = at(index);
-    if (element.write.thread == kNobody) simulator::fault("read of uninitialised shared memory");
-    if (element.write.races()) simulator::fault("shared memory race: read after write with no barrier");
-    element.read = {element.read.races() ? kSeveral : thread_index(), simulator::position.barriers};
+    element.accesses.note_read();
     return element.value;
   }
 
   void store(uint32_t index, T value) {
     Element& element = at(index);
-    if (element.write.races() || element.read.races())
-      simulator::fault("shared memory race: write with no barrier");
-    element.write = {thread_index(), simulator::position.barriers};
+    element.accesses.note_write();
     element.value = value;
   }
 
  private:
-  static constexpr uint32_t kNobody = UINT32_MAX;
-  static constexpr uint32_t kSeveral = UINT32_MAX - 1;
-
-  struct Access {
-    uint32_t thread = kNobody;
-    uint32_t barriers = 0;
-
-    bool races() const {
-      return thread != kNobody && thread != thread_index() && barriers == simulator::position.barriers;
-    }
-  };
-
   struct Element {
     T value = poisoned<T>();
-    Access write{};
-    Access read{};
+    simulator::Accesses accesses{};
   };
 
   Element& at(uint32_t index) {
@@ -137,6 +123,36 @@ template <class T>
 void store(void* address, const T& value) {
   if (simulator::check_access(address, sizeof(T), alignof(T))) std::memcpy(address, &value, sizeof(T));
 }
+
+using simulator::shared_memory;
+
+template <class T>
+T load_shared(const void* address) {
+  T value{};
+  simulator::read_shared(address, &value, sizeof(T));
+  return value;
+}
+
+template <class T>
+void store_shared(void* address, const T& value) {
+  simulator::write_shared(address, &value, sizeof(T));
+}
+
+namespace ptx {
+
+inline void cp_async(void* to, const void* from, bool inside) {
+  const Words<4> value = inside ? load<Words<4>>(from) : Words<4>{};
+  simulator::begin_copy(to, &value);
+}
+
+inline void cp_async_commit_group() { simulator::commit_copies(); }
+
+template <int Pending>
+void cp_async_wait_group() {
+  simulator::wait_for_copies(Pending);
+}
+
+}  // namespace ptx
 
 // No other thread runs in between.
 inline uint32_t atomic_add(uint32_t* address, uint32_t value) {

@@ -9,6 +9,8 @@
 #include <mutex>
 #include <utility>
 
+#include "tests/simulator/shared_memory.hpp"
+
 namespace narrowcast::simulator {
 
 Position position;
@@ -23,7 +25,6 @@ struct Thread {
   context::fiber fiber;
   State state = State::done;
   std::source_location site;
-  Registers value{};
   bool waited = false;
 };
 
@@ -40,12 +41,13 @@ class Machine {
     return *machine;
   }
 
-  std::string run(Entry entry, const void* args, uint32_t blocks, uint32_t threads) {
+  std::string run(Entry entry, const void* args, uint32_t blocks, uint32_t threads, uint32_t shared_bytes) {
     entry_ = entry;
     args_ = args;
     fault_.clear();
     position.block_size = threads;
     for (position.block = 0; position.block < blocks && fault_.empty(); ++position.block) {
+      reset_shared_memory(shared_bytes, threads);
       run_block(std::span(threads_).first(threads));
     }
     return fault_;
@@ -58,7 +60,10 @@ class Machine {
   }
 
   Thread& current() { return threads_[position.thread]; }
-  std::span<const Registers> exchanged() const { return std::span(exchanged_).first(position.isa.wave_size); }
+  std::span<const Registers> exchanged() const {
+    return std::span(registers_[1 - giving_]).first(position.isa.wave_size);
+  }
+  Registers& given() { return registers_[giving_][position.thread % position.isa.wave_size]; }
 
   void stop(State state, std::source_location site) {
     current().state = state;
@@ -112,7 +117,7 @@ class Machine {
         position.thread = static_cast<uint32_t>(&thread - threads_.data());
         thread.fiber = std::move(thread.fiber).resume();
       }
-      std::ranges::transform(wave, exchanged_.begin(), &Thread::value);
+      giving_ = 1 - giving_;
     } while (release(wave, State::in_exchange, "divergent wave operation"));
   }
 
@@ -132,7 +137,9 @@ class Machine {
   }
 
   std::array<Thread, device::kMaxThreads> threads_;
-  std::array<Registers, 64> exchanged_{};
+  // Lanes give their registers to one set while later lanes still read the other.
+  std::array<std::array<Registers, 64>, 2> registers_{};
+  size_t giving_ = 0;
   context::fiber scheduler_;
   Entry entry_ = nullptr;
   const void* args_ = nullptr;
@@ -141,14 +148,15 @@ class Machine {
 
 }  // namespace
 
-std::string run(const device::Isa& isa, Entry entry, const void* args, uint32_t blocks, uint32_t threads) {
+std::string run(const device::Isa& isa, Entry entry, const void* args, uint32_t blocks, uint32_t threads,
+                uint32_t shared_bytes) {
   if (blocks == 0 || threads == 0 || threads > device::kMaxThreads || threads % isa.wave_size != 0 ||
       uint64_t{blocks} * threads > UINT32_MAX) {
     return "cannot launch " + std::to_string(blocks) + " blocks of " + std::to_string(threads) + " threads";
   }
   const std::scoped_lock lock(Machine::get().mutex);
   position.isa = isa;
-  return Machine::get().run(entry, args, blocks, threads);
+  return Machine::get().run(entry, args, blocks, threads, shared_bytes);
 }
 
 void fault(const std::string& what) { Machine::get().fault(what); }
@@ -157,7 +165,7 @@ void wait_for_inputs() { Machine::get().current().waited = true; }
 
 std::span<const Registers> exchange(const Registers& value, std::source_location site) {
   Machine& machine = Machine::get();
-  machine.current().value = value;
+  machine.given() = value;
   machine.stop(State::in_exchange, site);
   return machine.exchanged();
 }

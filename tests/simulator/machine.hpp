@@ -28,14 +28,46 @@ extern Position position;
 using Entry = void (*)(const void* args);
 
 // Returns the first fault, or nothing. After one, no further block starts.
-std::string run(const device::Isa& isa, Entry entry, const void* args, uint32_t blocks, uint32_t threads);
+std::string run(const device::Isa& isa, Entry entry, const void* args, uint32_t blocks, uint32_t threads,
+                uint32_t shared_bytes = 0);
 
 // The thread carries on afterwards: unwinding a fiber is not worth the trouble.
 void fault(const std::string& what);
 
 void barrier(std::source_location site);
 
-using Registers = std::array<uint32_t, 6>;
+// Of one place in shared memory. Two threads may touch it between barriers only if both read it.
+class Accesses {
+ public:
+  void note_read() {
+    if (write_.thread == kNobody) fault("read of uninitialised shared memory");
+    if (write_.races()) fault("shared memory race: read after write with no barrier");
+    read_ = {read_.races() ? kSeveral : position.thread, position.barriers};
+  }
+
+  void note_write() {
+    if (write_.races() || read_.races()) fault("shared memory race: write with no barrier");
+    write_ = {position.thread, position.barriers};
+  }
+
+ private:
+  static constexpr uint32_t kNobody = UINT32_MAX;
+  static constexpr uint32_t kSeveral = UINT32_MAX - 1;
+
+  struct Access {
+    uint32_t thread = kNobody;
+    uint32_t barriers = 0;
+
+    bool races() const {
+      return thread != kNobody && thread != position.thread && barriers == position.barriers;
+    }
+  };
+
+  Access write_{};
+  Access read_{};
+};
+
+using Registers = std::array<uint32_t, 16>;
 
 // Waits for the wave, and returns each lane's registers.
 std::span<const Registers> exchange(const Registers& value, std::source_location site);

@@ -17,15 +17,28 @@ struct Target {
   device::Isa isa;
 };
 
+using enum device::MatrixUnit;
+
 constexpr std::array kTargets{
-    Target{"sm_80", {.wave_size = 32, .wave_reduce = true, .ptx = true}},
-    Target{"sm_90", {.wave_size = 32, .wave_reduce = true, .ptx = true, .ptx_fp8 = true}},
-    Target{"sm_100a", {.wave_size = 32, .wave_reduce = true, .ptx = true, .ptx_fp8 = true, .ptx_fp4 = true}},
-    Target{"gfx90a", {.wave_size = 64, .mfma = true}},
-    Target{"gfx942", {.wave_size = 64, .amd_fnuz = true, .mfma = true}},
-    Target{"gfx950", {.wave_size = 64, .amd_ocp = true, .amd_fp4 = true, .mfma = true}},
-    Target{"gfx1201", {.wave_size = 32, .amd_ocp = true}},
+    Target{"sm_80", {.wave_size = 32, .wave_reduce = true, .ptx = true, .matrix_unit = mma_sync}},
+    Target{"sm_89",
+           {.wave_size = 32, .wave_reduce = true, .ptx = true, .ptx_fp8 = true, .matrix_unit = mma_sync}},
+    Target{"sm_100a",
+           {.wave_size = 32,
+            .wave_reduce = true,
+            .ptx = true,
+            .ptx_fp8 = true,
+            .ptx_fp4 = true,
+            .matrix_unit = mma_sync}},
+    Target{"gfx90a", {.wave_size = 64, .matrix_unit = mfma}},
+    Target{"gfx942", {.wave_size = 64, .amd_fnuz = true, .matrix_unit = mfma}},
+    Target{"gfx950", {.wave_size = 64, .amd_ocp = true, .amd_fp4 = true, .matrix_unit = mfma}},
+    Target{"gfx1100", {.wave_size = 32, .matrix_unit = wmma11}},
+    Target{"gfx1201", {.wave_size = 32, .amd_ocp = true, .matrix_unit = wmma12}},
 };
+
+// The least of that vendor's cards.
+size_t shared_bytes_of(const Target& target) { return (target.isa.ptx ? 99 : 64) << 10; }
 
 }  // namespace
 
@@ -36,21 +49,24 @@ int device_count(std::string& /*why*/) { return static_cast<int>(kTargets.size()
 Status query_facts(int device, DeviceFacts& facts) {
   const Target& target = kTargets.at(device);
   // So small that test-sized tensors reach the plans meant for large ones.
-  facts = {
-      .name = std::string("simulated ") + target.architecture,
-      .architecture = target.architecture,
-      .multiprocessors = 2,
-      .threads_per_multiprocessor = 1024,
-      .wave_size = static_cast<int>(target.isa.wave_size),
-      .native_fp8 = target.isa.amd_fnuz ? Format::e4m3fnuz : Format::e4m3,
-      .fp8_matrix = target.isa.ptx_fp8 || (target.isa.mfma && (target.isa.amd_fnuz || target.isa.amd_ocp))};
+  facts = {.name = std::string("simulated ") + target.architecture,
+           .architecture = target.architecture,
+           .multiprocessors = 2,
+           .threads_per_multiprocessor = 1024,
+           .wave_size = static_cast<int>(target.isa.wave_size),
+           .native_fp8 = target.isa.amd_fnuz ? Format::e4m3fnuz : Format::e4m3,
+           .fp8_matrix = target.isa.ptx_fp8 ||
+                         (target.isa.matrix_unit == mfma && (target.isa.amd_fnuz || target.isa.amd_ocp)),
+           .shared_bytes_per_multiprocessor = shared_bytes_of(target)};
   return {};
 }
 
 Status launch(const LaunchRequest& request) {
   const auto entry = reinterpret_cast<simulator::Entry>(const_cast<void*>(request.kernel));
-  const std::string fault =
-      simulator::run(kTargets.at(request.device).isa, entry, request.args, request.blocks, request.threads);
+  if (request.shared_bytes > shared_bytes_of(kTargets.at(request.device)))
+    return {StatusCode::device_error, "too much shared memory"};
+  const std::string fault = simulator::run(kTargets.at(request.device).isa, entry, request.args,
+                                           request.blocks, request.threads, request.shared_bytes);
   return fault.empty() ? Status() : Status(StatusCode::device_error, fault);
 }
 

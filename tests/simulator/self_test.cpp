@@ -38,7 +38,8 @@ Outcome run(uint32_t wave_size, bool faulty, uint32_t count = kThreads) {
                                {reinterpret_cast<const uint8_t*>(words.data()), size_t{4} * count});
   const Args args{reinterpret_cast<uint32_t*>(buffer.data()), count, faulty};
   const auto entry = [](const void* raw) { Kernel(*static_cast<const Args*>(raw)); };
-  const std::string fault = simulator::run({.wave_size = wave_size}, entry, &args, 1, kThreads);
+  const std::string fault =
+      simulator::run({.wave_size = wave_size}, entry, &args, 1, kThreads, 16 * kThreads);
   std::memcpy(words.data(), buffer.read().data(), buffer.size());
   return {fault, words};
 }
@@ -155,6 +156,31 @@ void read_early(Args args) {
 }
 
 TEST_P(Simulator, FindsALoadBeforeTheWait) { expect_fault<read_early>("before wait_for_inputs"); }
+
+// The second commit leaves the copy in the group before the latest.
+void read_copy(Args args) {
+  device::wait_for_inputs();
+  std::byte* own = device::shared_memory() + 16 * device::thread_index();
+  device::ptx::cp_async(own, args.words + 4, true);
+  device::ptx::cp_async_commit_group();
+  if (!args.faulty) device::ptx::cp_async_commit_group();
+  device::ptx::cp_async_wait_group<1>();
+  if (device::load_shared<uint32_t>(own + 4) != 5) simulator::fault("the copy brought the wrong word");
+}
+
+TEST_P(Simulator, FindsAReadBeforeItsCopysWait) { expect_fault<read_copy>("before its copy's wait"); }
+
+void read_anothers_copy(Args args) {
+  device::wait_for_inputs();
+  if (device::thread_index() == 0) device::ptx::cp_async(device::shared_memory(), args.words, true);
+  device::ptx::cp_async_commit_group();
+  device::barrier();
+  device::ptx::cp_async_wait_group<0>();
+  if (!args.faulty) device::barrier();
+  device::load_shared<uint32_t>(device::shared_memory());
+}
+
+TEST_P(Simulator, FindsACopyThatNoBarrierFollows) { expect_fault<read_anothers_copy>("read after write"); }
 
 void count_threads(Args args) {
   device::wait_for_inputs();

@@ -24,9 +24,15 @@
 
 namespace narrowcast::device {
 
+inline constexpr MatrixUnit kMatrixUnits[]{MatrixUnit::mma_sync};
+
 NC_DEVICE constexpr Isa isa() {
-  return {
-      .wave_size = 32, .wave_reduce = true, .ptx = true, .ptx_fp8 = NC_SM >= 890, .ptx_fp4 = NC_SM_FP4 != 0};
+  return {.wave_size = 32,
+          .wave_reduce = true,
+          .ptx = true,
+          .ptx_fp8 = NC_SM >= 890,
+          .ptx_fp4 = NC_SM_FP4 != 0,
+          .matrix_unit = MatrixUnit::mma_sync};
 }
 
 NC_DEVICE uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask) {
@@ -200,6 +206,36 @@ NC_DEVICE Words<4> mma(DType dtype, const Words<4>& a, const Words<2>& b, Words<
 #undef NC_MMA
 #undef NC_FP8_ASM
 #undef NC_FP4_ASM
+
+NC_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+NC_DEVICE Words<4> ldmatrix(const void* row) {
+  Words<4> pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.word[0]), "=r"(pairs.word[1]), "=r"(pairs.word[2]), "=r"(pairs.word[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return pairs;
+}
+
+// Copies 16 bytes. Unless they are `inside` their tensor it reads nothing, and writes zeros.
+NC_DEVICE void cp_async(void* to, const void* from, bool inside) {
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.b32 outside, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, "
+      "outside; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(uint32_t{inside})
+      : "memory");
+}
+
+NC_DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending>
+NC_DEVICE void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 // Rounds and saturates two values into the low bytes, above which go the low bytes of `upper`.
 NC_DEVICE uint32_t cvt_pack_s8_f32(float high, float low, uint32_t upper) {

@@ -3,10 +3,12 @@
 // A back end defines, in narrowcast::device:
 //   NC_DEVICE, NC_KERNEL, NC_ROOMY_KERNEL, NC_KERNEL_OF, NC_IN_PLACE
 //   NC_SHARED, NC_TABLE, NC_UNROLL, NC_NO_UNROLL
+//   kMatrixUnits                                           each that isa() may name: one, on a GPU
 //   isa, thread_index, block_index, block_size, kernel_handle
 //   barrier, Shared, shuffle_xor, wave_max, atomic_add     every thread of the block or wave must take part
 //   shuffle, ballot                                        likewise
 //   load, store                                            at the type's alignment
+//   shared_memory, load_shared, store_shared               the shared memory that is allocated at launch
 //   compute_now                                            a scheduling hint
 //   wait_for_inputs                                        before a kernel's first access to global memory
 //   count_bits, divide, reciprocal, clamp, max_magnitudes, widen_fp16, pack_halves

@@ -5,6 +5,7 @@
 #include <hip/hip_runtime.h>
 #endif
 
+#include <cstddef>
 #include <cstdint>
 
 #include "narrowcast/device/isa.hpp"
@@ -51,6 +52,22 @@ struct Shared {
   NC_DEVICE T load(uint32_t index) const { return values[index]; }
   NC_DEVICE void store(uint32_t index, T value) { values[index] = value; }
 };
+
+NC_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(128)
+      std::byte nc_launch_shared[];  // NOLINT(*-static-initializers): it has none
+  return nc_launch_shared;
+}
+
+template <class T>
+NC_DEVICE T load_shared(const void* address) {
+  return *static_cast<const T*>(address);
+}
+
+template <class T>
+NC_DEVICE void store_shared(void* address, const T& value) {
+  *static_cast<T*>(address) = value;
+}
 
 // Never __restrict__ or __ldg: either lets the compiler move a load above wait_for_inputs().
 template <class T>

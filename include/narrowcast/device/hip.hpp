@@ -34,6 +34,14 @@
 #define NC_AMD_MFMA 0
 #endif
 
+#if defined(__gfx1200__) || defined(__gfx1201__)
+#define NC_AMD_WMMA 12
+#elif defined(__GFX11__)
+#define NC_AMD_WMMA 11
+#else
+#define NC_AMD_WMMA 0
+#endif
+
 // warpSize is not a constant in ROCm 7.
 #if defined(__GFX9__)
 #define NC_AMD_WAVE 64
@@ -43,12 +51,17 @@
 
 namespace narrowcast::device {
 
+inline constexpr MatrixUnit kMatrixUnits[]{NC_AMD_MFMA != 0    ? MatrixUnit::mfma
+                                           : NC_AMD_WMMA == 11 ? MatrixUnit::wmma11
+                                           : NC_AMD_WMMA == 12 ? MatrixUnit::wmma12
+                                                               : MatrixUnit::none};
+
 NC_DEVICE constexpr Isa isa() {
   return {.wave_size = NC_AMD_WAVE,
           .amd_fnuz = NC_AMD_FNUZ != 0,
           .amd_ocp = NC_AMD_OCP != 0,
           .amd_fp4 = NC_AMD_FP4 != 0,
-          .mfma = NC_AMD_MFMA != 0};
+          .matrix_unit = kMatrixUnits[0]};
 }
 
 NC_DEVICE uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask) {
@@ -208,6 +221,43 @@ NC_DEVICE Words<4> mfma([[maybe_unused]] DType dtype, [[maybe_unused]] const Wor
 }
 
 #undef NC_MFMA
+
+template <class T>
+using Vector8 = T __attribute__((ext_vector_type(8)));
+template <class T>
+using Vector16 = T __attribute__((ext_vector_type(16)));
+
+#define NC_WMMA(instruction, In)                                                         \
+  __builtin_bit_cast(Words<8>, __builtin_amdgcn_wmma_f32_16x16x16_##instruction(         \
+                                   __builtin_bit_cast(In, a), __builtin_bit_cast(In, b), \
+                                   __builtin_bit_cast(Vector8<float>, c)))
+#define NC_SIGNED_WMMA(instruction, In)                                                              \
+  __builtin_bit_cast(Words<8>, __builtin_amdgcn_wmma_i32_16x16x16_##instruction(                     \
+                                   true, __builtin_bit_cast(In, a), true, __builtin_bit_cast(In, b), \
+                                   __builtin_bit_cast(Vector8<int>, c), false))
+
+// 16 rows by 16 columns, over 16 elements of K. On gfx11 a lane holds all 16, and on gfx12 it holds eight.
+template <DType T, int N>
+NC_DEVICE Words<8> wmma([[maybe_unused]] const Words<N>& a, [[maybe_unused]] const Words<N>& b, Words<8> c) {
+#if NC_AMD_WMMA == 11
+  if constexpr (T == DType::int8) c = NC_SIGNED_WMMA(iu8_w32, Vector4<int>);
+  if constexpr (T == DType::bf16) c = NC_WMMA(bf16_w32, Vector16<int16_t>);
+  if constexpr (T == DType::fp16) c = NC_WMMA(f16_w32, Vector16<_Float16>);
+#elif NC_AMD_WMMA == 12
+  if constexpr (T == DType::int8) c = NC_SIGNED_WMMA(iu8_w32_gfx12, Vector2<int>);
+  if constexpr (T == DType::bf16) c = NC_WMMA(bf16_w32_gfx12, Vector8<int16_t>);
+  if constexpr (T == DType::fp16) c = NC_WMMA(f16_w32_gfx12, Vector8<_Float16>);
+  if constexpr (T == DType::e4m3) c = NC_WMMA(fp8_fp8_w32_gfx12, Vector2<int>);
+  if constexpr (T == DType::e5m2) c = NC_WMMA(bf8_bf8_w32_gfx12, Vector2<int>);
+#endif
+  // Else the compiler puts every product off until a whole step's operands are in registers, and spills.
+  auto sums = __builtin_bit_cast(Vector8<uint32_t>, c);
+  asm volatile("" : "+v"(sums) : : "memory");
+  return __builtin_bit_cast(Words<8>, sums);
+}
+
+#undef NC_WMMA
+#undef NC_SIGNED_WMMA
 
 }  // namespace amdgcn
 }  // namespace narrowcast::device

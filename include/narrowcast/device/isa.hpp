@@ -4,6 +4,15 @@
 
 namespace narrowcast::device {
 
+// The kinds of matrix instruction. atoms.hpp has their layouts.
+enum class MatrixUnit : uint8_t {
+  none,
+  mma_sync,  // sm_80 and up
+  mfma,      // gfx90a, gfx942 and gfx950
+  wmma11,    // gfx11
+  wmma12,    // gfx1200 and gfx1201
+};
+
 // What a target offers. On a GPU this is a constant, so that tests of it cost nothing.
 struct Isa {
   uint32_t wave_size = 32;
@@ -14,7 +23,7 @@ struct Isa {
   bool amd_fnuz = false;     // gfx942, whose FP8 instructions mean the fnuz formats
   bool amd_ocp = false;      // gfx950 and gfx12, where the same instructions mean e4m3 and e5m2
   bool amd_fp4 = false;      // gfx950
-  bool mfma = false;         // gfx90a, gfx942 and gfx950
+  MatrixUnit matrix_unit = MatrixUnit::none;
 };
 
 inline constexpr uint32_t kMaxThreads = 1024;

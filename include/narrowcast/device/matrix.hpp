@@ -87,7 +87,7 @@ NC_DEVICE void multiply(DType dtype, Row row, Column column, WaveAccumulator& su
   }
 #endif
 #ifdef NC_HAS_AMDGCN
-  if (isa().mfma) {
+  if (isa().matrix_unit == MatrixUnit::mfma) {
     // Our columns are the instruction's rows, since it leaves four neighbouring rows in each lane.
     const Words<4> b = row(lane % 16, lane / 16);
     NC_UNROLL
