@@ -52,7 +52,7 @@ add_library(narrowcast_core OBJECT
 narrowcast_configure(narrowcast_core)
 
 # Each family's file adds its planner to the core, and defines narrowcast_add_<family>_kernels.
-set(NC_MATMUL_FAMILIES sm90 general)
+set(NC_MATMUL_FAMILIES sm90 mma general)
 foreach(family IN LISTS NC_MATMUL_FAMILIES)
   include(src/matmul/${family}/family.cmake)
 endforeach()

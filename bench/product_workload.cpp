@@ -36,7 +36,9 @@ ProductWorkload::ProductWorkload(Device device, Product product, ProductShape sh
       out_(device, shape.m * shape.n * size_of(product_.out_dtype()),
            copies_on(device, shape.m * shape.n * 2)),
       bias_(normal_buffer(device, DType::bf16, first_n, {shape.n})) {
-  if (device.is_gpu()) stream_ = support::gpu::make_stream();
+  if (!device.is_gpu()) return;
+  stream_ = support::gpu::make_stream();
+  workspace_ = support::Buffer(device, matmul::kMaxWorkspace);
 }
 
 TensorView ProductWorkload::out(size_t call) const {
@@ -53,7 +55,8 @@ LinearOptions ProductWorkload::options(const std::optional<LinearPlan>& plan) co
 
 void ProductWorkload::run(const std::optional<LinearPlan>& plan, const plan::Choices& choices,
                           size_t call) const {
-  const Context context{.device = device_, .stream = stream_.get(), .choices = &choices};
+  const Context context{
+      .device = device_, .stream = stream_.get(), .workspace = workspace_.span(), .choices = &choices};
   require(product_.gated ? gated_linear(context, a_.at(call), w_.at(2 * call), w_.at(2 * call + 1), out(call),
                                         options(plan))
                          : linear(context, a_.at(call), w_.at(call), out(call), options(plan)));
@@ -62,7 +65,9 @@ void ProductWorkload::run(const std::optional<LinearPlan>& plan, const plan::Cho
 std::vector<LinearPlan> ProductWorkload::plans(Device device, const Product& product, ProductShape shape) {
   const problem::Linear problem = product.made_up(shape, prepacks(device, product)).problem();
   LinearSurvey survey;
-  if (device.is_gpu()) require(matmul::survey({.device = device}, problem, survey));
+  if (!device.is_gpu()) return {};
+  const support::Buffer workspace(device, matmul::kMaxWorkspace);
+  require(matmul::survey({.device = device, .workspace = workspace.span()}, problem, survey));
   return survey.plans;
 }
 

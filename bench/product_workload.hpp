@@ -40,6 +40,7 @@ class ProductWorkload {
   Operand w_;  // if gated, its copies take turns as the gate and the up projection
   Rotation out_;
   support::Buffer bias_;
+  support::Buffer workspace_;
   std::vector<float> expected_;
 };
 

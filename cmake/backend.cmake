@@ -3,7 +3,7 @@
 set(NARROWCAST_BACKEND "$ENV{NARROWCAST_BACKEND}" CACHE STRING
   "cuda, hip or none; by default, the first whose compiler is found")
 set(NARROWCAST_ARCHITECTURES "$ENV{NARROWCAST_ARCHITECTURES}" CACHE STRING
-  "GPU targets, as in 80;90a or gfx942; by default this machine's, or common ones if it has no GPU")
+  "GPU targets, as in 80;90a or gfx942; by default this machine's, or those of all current NVIDIA cards if it has no GPU")
 
 include(CheckLanguage)
 set(NC_BACKEND "${NARROWCAST_BACKEND}")
@@ -36,28 +36,40 @@ function(narrowcast_detect_architectures pattern fallback)
 endfunction()
 
 if(NC_BACKEND STREQUAL "cuda")
-  if(NOT NC_ARCHITECTURES)
-    narrowcast_detect_architectures("([89]|[1-9][0-9])\\.[0-9]" "8.0;9.0"
-      nvidia-smi --query-gpu=compute_cap --format=csv,noheader)
-    list(TRANSFORM NC_ARCHITECTURES REPLACE "\\." "")
-    list(TRANSFORM NC_ARCHITECTURES APPEND a REGEX "^(9.|...)$")
-  endif()
   enable_language(CUDA)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
     message(FATAL_ERROR "narrowcast needs CUDA 12.4 or later, and found ${CMAKE_CUDA_COMPILER_VERSION}. "
       "Set CUDACXX to a newer nvcc, or NARROWCAST_BACKEND to none.")
+  endif()
+  if(NOT NC_ARCHITECTURES)
+    # sm_86 runs sm_80's code, and sm_103 and sm_121 their family's. The driver compiles the PTX for any other card.
+    set(every_card 80 89 90a 89-virtual)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.9)
+      list(INSERT every_card 3 100f 120f)
+    elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(INSERT every_card 3 100a 120a)
+    endif()
+    narrowcast_detect_architectures("([89]|[1-9][0-9])\\.[0-9]" "${every_card}"
+      nvidia-smi --query-gpu=compute_cap --format=csv,noheader)
+    list(TRANSFORM NC_ARCHITECTURES APPEND a REGEX "^(9|..)\\.")
+    list(TRANSFORM NC_ARCHITECTURES REPLACE "\\." "")
   endif()
   find_package(CUDAToolkit REQUIRED)
   set(NC_KERNEL_LANGUAGE CUDA)
   # Spelled out, since CMake 3.25 knows neither C++20 for nvcc nor targets such as 90a.
   set(NC_KERNEL_FLAGS -std=c++20 --expt-relaxed-constexpr --fmad=false --ftz=false -Xfatbin=-compress-all)
   foreach(architecture IN LISTS NC_ARCHITECTURES)
-    if(NOT architecture MATCHES "^([89][0-9]|[1-9][0-9][0-9])[af]?$")
-      message(FATAL_ERROR "NARROWCAST_ARCHITECTURES holds '${architecture}'; CUDA targets are 80 and up, as in 80;90a.")
+    if(NOT architecture MATCHES "^([89][0-9]|[1-9][0-9][0-9])([af]|-virtual)?$")
+      message(FATAL_ERROR "NARROWCAST_ARCHITECTURES holds '${architecture}'; CUDA targets are 80 and up, as in "
+        "80;90a, and 80-virtual is PTX.")
     endif()
-    list(APPEND NC_CUDA_TARGETS -gencode=arch=compute_${architecture},code=sm_${architecture})
   endforeach()
   list(TRANSFORM NC_ARCHITECTURES PREPEND sm_)
+  list(TRANSFORM NC_ARCHITECTURES REPLACE "sm_(.*)-virtual" "compute_\\1")
+  foreach(code IN LISTS NC_ARCHITECTURES)
+    string(REPLACE sm_ compute_ virtual ${code})
+    list(APPEND NC_CUDA_TARGETS -gencode=arch=${virtual},code=${code})
+  endforeach()
 elseif(NC_BACKEND STREQUAL "hip")
   if(NOT NC_ARCHITECTURES)
     narrowcast_detect_architectures("gfx[0-9a-f]+" gfx942 rocm_agent_enumerator)

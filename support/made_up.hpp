@@ -12,20 +12,28 @@
 namespace narrowcast::support {
 
 inline const DeviceFacts kH100{.name = "H100",
+                               .architecture = "sm_90",
                                .multiprocessors = 132,
                                .threads_per_multiprocessor = 2048,
                                .wave_size = 32,
                                .dependent_launch = true,
                                .fp8_matrix = true,
-                               .hopper = true};
-inline const DeviceFacts kA100{
-    .name = "A100", .multiprocessors = 108, .threads_per_multiprocessor = 2048, .wave_size = 32};
+                               .hopper = true,
+                               .shared_bytes_per_multiprocessor = 228 << 10};
+inline const DeviceFacts kA100{.name = "A100",
+                               .architecture = "sm_80",
+                               .multiprocessors = 108,
+                               .threads_per_multiprocessor = 2048,
+                               .wave_size = 32,
+                               .shared_bytes_per_multiprocessor = 164 << 10};
 inline const DeviceFacts kMi300{.name = "MI300",
+                                .architecture = "gfx942",
                                 .multiprocessors = 304,
                                 .threads_per_multiprocessor = 2048,
                                 .wave_size = 64,
                                 .native_fp8 = Format::e4m3fnuz,
-                                .fp8_matrix = true};
+                                .fp8_matrix = true,
+                                .shared_bytes_per_multiprocessor = 64 << 10};
 
 struct MadeUpProduct {
   std::optional<Scheme> a{};  // without one, the activations are of type `values`

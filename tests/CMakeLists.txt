@@ -13,6 +13,7 @@ add_library(narrowcast_suite OBJECT
   cpp/linear_weights_test.cpp
   cpp/matmul_plan_test.cpp
   cpp/memory_test.cpp
+  cpp/mma_test.cpp
   cpp/plan_test.cpp
   cpp/products.cpp
   cpp/random_cases.cpp
@@ -37,8 +38,8 @@ add_test(NAME suite COMMAND narrowcast-tests --gtest_brief=1)
 if(NARROWCAST_SIMULATOR)
   find_package(Boost REQUIRED CONFIG COMPONENTS context)
   add_executable(narrowcast-simulator-tests
-    simulator/decoder_test.cpp simulator/instructions.cpp simulator/machine.cpp simulator/matrix.cpp
-    simulator/runtime.cpp simulator/self_test.cpp)
+    simulator/decoder_test.cpp simulator/instructions.cpp simulator/layout_test.cpp simulator/machine.cpp
+    simulator/matrix.cpp simulator/runtime.cpp simulator/self_test.cpp simulator/shared_memory.cpp)
   narrowcast_configure(narrowcast-simulator-tests)
   narrowcast_add_kernels(narrowcast-simulator-tests CXX)
   target_compile_definitions(narrowcast-simulator-tests PRIVATE NC_DEVICE_BACKEND_HEADER="tests/simulator/backend.hpp")

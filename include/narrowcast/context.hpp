@@ -53,6 +53,8 @@ struct DeviceFacts {
   Format native_fp8 = Format::e4m3;  // what the matrix units take
   bool fp8_matrix = false;           // this build multiplies that format here without widening it
   bool hopper = false;               // this build has the Hopper matmuls, and the device runs them
+  size_t shared_bytes_per_multiprocessor = 0;
+  int largest_cluster = 8;  // in blocks; a partition of a Hopper card may have room for fewer
 
   bool multiplies(Format format) const {
     return fp8_matrix && (format == native_fp8 || (format == Format::e5m2 && native_fp8 == Format::e4m3));

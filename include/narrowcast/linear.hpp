@@ -56,6 +56,10 @@ Dims linear_shape(const Factor& a, const Factor& w);
 // Enough for linear and gated_linear with any options, on any device. Zero unless `a` has a zero point.
 size_t linear_workspace_size(const Factor& a, const Factor& w);
 
+// At least that, and enough for every plan of the device's fastest family: 32 MB at most. With less, the mma
+// family cannot split K, and small products are slower.
+size_t fastest_linear_workspace_size(Device device, const Factor& a, const Factor& w);
+
 // out = activation(a · wᵀ + bias). a is [..., M, K] and w is [..., N, K]; their batch dimensions match, or
 // one has none. 8-bit weights may be the transposed view of a [..., K, N] tensor.
 Status linear(const Context& context, const Factor& a, const Factor& w, const TensorView& out,
@@ -70,9 +74,15 @@ Status gated_linear(const Context& context, const Factor& a, const Factor& w_gat
 // if it holds anything else.
 Status matmul_families(const DeviceFacts& facts, std::vector<std::string_view>& names);
 
+// A large product that only the general kernel takes gives a warning, once in a process for each reason. By
+// default it goes to stderr, and a null handler drops it.
+using WarningHandler = void (*)(const std::string& message);
+void set_warning_handler(WarningHandler handler);
+
 struct LinearSurvey {
   TuningKey key{};
-  std::vector<LinearPlan> plans{};  // all that can run the call, the cost model's choice first
+  std::vector<LinearPlan>
+      plans{};  // all that can run the call in its workspace, the cost model's choice first
 };
 
 // Checks a call's arguments, and runs nothing. `w_up` is null for `linear`. The CPU has no plans.

@@ -15,6 +15,7 @@ struct LinearPlan {
     portable,  // the general family: any GPU and any operands
     wide,      // sm90's persistent kernel, for many tokens; a cluster of two shares its activations
     narrow,    // sm90's split-K kernel, for few tokens; a cluster splits K
+    mma,       // the mma family, for any GPU with matrix instructions; `cluster` blocks split K
   };
 
   Kernel kernel = Kernel::portable;

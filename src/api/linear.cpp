@@ -70,8 +70,10 @@ class LinearCall {
 
   Status run(const Context& context) {
     NC_RETURN_IF_ERROR(reduce());
-    if (context.device.is_gpu() && !problem_.grouped)
-      arguments_.workspace(context.workspace, linear_workspace_size(a_, w_));
+    if (context.device.is_gpu() && !problem_.grouped) {
+      const size_t usable = std::min(context.workspace.size(), matmul::kMaxWorkspace);
+      arguments_.workspace(context.workspace, std::max(linear_workspace_size(a_, w_), usable));
+    }
     NC_RETURN_IF_ERROR(arguments_.finish());
     return api::multiply(context, problem_, options_.plan);
   }
@@ -236,6 +238,14 @@ size_t linear_workspace_size(const Factor& a, const Factor& w) {
   return std::min<uint64_t>(matmul::kMaxWorkspace, matmul::weight_sum_bytes(2 * rows));
 }
 
+size_t fastest_linear_workspace_size(Device device, const Factor& a, const Factor& w) {
+  const size_t needed = linear_workspace_size(a, w);
+  const Dims shape = linear_shape(a, w);
+  if (!device.is_gpu() || !validate(shape, Scheme{}).ok() || api::element_count(shape) == 0) return needed;
+  return std::max(
+      needed, matmul::split_workspace_size(device, api::element_count(shape) / shape.back(), shape.back()));
+}
+
 Status linear(const Context& context, const Factor& a, const Factor& w, const TensorView& out,
               const LinearOptions& options) {
   return LinearCall(a, w, nullptr, out, options).run(context);
@@ -272,6 +282,8 @@ Status survey_grouped_linear(const Context& context, const Factor& a, const Fact
                              const LinearOptions& options, LinearSurvey& survey) {
   return LinearCall(a, w, w_up, out, options, &segments).survey(context, survey);
 }
+
+void set_warning_handler(WarningHandler handler) { matmul::set_warning_handler(handler); }
 
 Status matmul_families(const DeviceFacts& facts, std::vector<std::string_view>& names) {
   matmul::FamilySet usable;

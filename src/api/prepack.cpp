@@ -1,6 +1,7 @@
 #include "narrowcast/prepack.hpp"
 
 #include "api/dispatch.hpp"
+#include "api/expand.hpp"
 #include "api/geometry.hpp"
 #include "api/message.hpp"
 #include "api/operand.hpp"
@@ -49,6 +50,20 @@ Status move(const Context& context, const QuantizedView& plain, const PrepackedV
 }
 
 }  // namespace
+
+Status api::expand(const Context& context, const Factor& w, int64_t first_row, const TensorView& out) {
+  Arguments arguments;
+  const int64_t k = w.view.shape.back();
+  const problem::Expand problem{
+      .w = operand(arguments, w, {kWeightNames, true, false}),
+      .first_row = static_cast<uint32_t>(first_row),
+      .rows = static_cast<uint32_t>(out.shape[0]),
+      .k = static_cast<uint32_t>(k),
+      .dtype = out.dtype,
+      .out = arguments.rows("out", out, {out.dtype, {out.shape[0], k}}, Access::write)};
+  NC_RETURN_IF_ERROR(arguments.finish());
+  return gpu::run(context, problem);
+}
 
 size_t prepacked_size(const PrepackedView& view) {
   return validate(view).ok() ? api::PrepackedParts(view.shape, view.scheme, view.offset_dtype).bytes() : 0;

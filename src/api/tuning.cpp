@@ -6,7 +6,7 @@
 namespace narrowcast {
 namespace {
 
-constexpr std::array<std::string_view, 3> kKernelNames{"portable", "wide", "narrow"};
+constexpr std::array<std::string_view, 4> kKernelNames{"portable", "wide", "narrow", "mma"};
 
 // Takes `separator` and a number off the front of `text`.
 bool take_number(std::string_view& text, char separator, int& number) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "gpu/device_guard.hpp"
+#include "gpu/runtime.hpp"
 #include "narrowcast/status.hpp"
 
 namespace narrowcast::gpu {
@@ -18,5 +19,8 @@ inline Status check(cudaError_t error, const char* doing) {
   return {StatusCode::device_error,
           std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(error)};
 }
+
+// Lets the request's kernel take its shared memory. The device must be current.
+Status allow_shared_memory(const LaunchRequest& request);
 
 }  // namespace narrowcast::gpu

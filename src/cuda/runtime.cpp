@@ -1,11 +1,32 @@
 #include "gpu/runtime.hpp"
 
+#include <algorithm>
 #include <array>
+#include <set>
 #include <string>
+#include <utility>
 
 #include "cuda/calls.hpp"
 
 namespace narrowcast::gpu {
+namespace {
+
+// Asked for blocks that have a multiprocessor each, as the largest matmuls' do.
+Status find_largest_cluster(int device, DeviceFacts& facts) {
+  const auto bytes = static_cast<uint32_t>(facts.shared_bytes_per_multiprocessor / 2);
+  NC_RETURN_IF_ERROR(
+      allow_shared_memory({.device = device, .kernel = prepack_kernel(), .shared_bytes = bytes}));
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(facts.largest_cluster);
+  config.blockDim = dim3(facts.wave_size);
+  config.dynamicSmemBytes = bytes;
+  int blocks = 0;
+  const Status asked = check(cudaOccupancyMaxPotentialClusterSize(&blocks, prepack_kernel(), &config), "");
+  facts.largest_cluster = asked.ok() ? std::clamp(blocks, 1, facts.largest_cluster) : 1;
+  return {};
+}
+
+}  // namespace
 
 const BuildInfo kBuild{NC_VERSION, "cuda", NC_ARCHITECTURES, CUDART_VERSION / 1000};
 
@@ -49,13 +70,26 @@ Status query_facts(int device, DeviceFacts& facts) {
            // Asked of the code, not the card: code for an older target does not wait for its predecessor.
            .dependent_launch = code.ptxVersion >= 90,
            .fp8_matrix = code.ptxVersion >= 89,
-           .hopper = number == "90" && kBuild.architectures.find("sm_90a") != std::string_view::npos};
+           .hopper = number == "90" && kBuild.architectures.find("sm_90a") != std::string_view::npos,
+           .shared_bytes_per_multiprocessor = properties.sharedMemPerMultiprocessor};
+  return facts.hopper ? find_largest_cluster(device, facts) : Status();
+}
+
+// This runs once for each thread and kernel, which also gives a new thread its context.
+Status allow_shared_memory(const LaunchRequest& request) {
+  thread_local std::set<std::pair<int, const void*>> allowed;
+  if (request.shared_bytes == 0 || allowed.contains({request.device, request.kernel})) return {};
+  NC_RETURN_IF_ERROR(check(cudaFuncSetAttribute(request.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                static_cast<int>(request.shared_bytes)),
+                           "asking for shared memory"));
+  allowed.emplace(request.device, request.kernel);
   return {};
 }
 
 Status launch(const LaunchRequest& request) {
   const Guard guard(request.device);
   NC_RETURN_IF_ERROR(check(guard.error(), "selecting the GPU"));
+  NC_RETURN_IF_ERROR(allow_shared_memory(request));
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(request.blocks);

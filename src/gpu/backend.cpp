@@ -117,6 +117,13 @@ Status run(const Context& context, const problem::Prepack& problem) {
   return launch_all(context, *facts, plan::make(problem), prepack_kernel());
 }
 
+Status run(const Context& context, const problem::Expand& problem) {
+  const DeviceFacts* facts = nullptr;
+  NC_RETURN_IF_ERROR(Devices::get().find(context.device.index, facts));
+  const auto launch = plan::make(problem);
+  return launch_all(context, *facts, launch, expand_kernel(launch.instance));
+}
+
 Status run(const Context& context, const problem::Route& problem) {
   return run_for_experts(context, problem);
 }

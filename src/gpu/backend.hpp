@@ -14,6 +14,7 @@ Status run(const Context& context, const problem::Dequantize& problem);
 Status run(const Context& context, const problem::CopyScales& problem);
 Status run(const Context& context, const problem::FnuzCodes& problem);
 Status run(const Context& context, const problem::Prepack& problem);
+Status run(const Context& context, const problem::Expand& problem);
 Status run(const Context& context, const problem::Route& problem);
 Status run(const Context& context, const problem::Sort& problem);
 Status run(const Context& context, const problem::Spread& problem);

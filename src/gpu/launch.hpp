@@ -27,6 +27,7 @@ Status launch_all(const Context& context, const DeviceFacts& facts, plan::Launch
   request.kernel = kernel;
   request.args = &launch.args;
   request.threads = launch.threads;
+  request.shared_bytes = launch.shared_bytes;
   const plan::Choices& choices = choices_of(context);
   const uint64_t limit = plan::blocks_per_launch(launch.threads, choices);
   for (kernels::Grid& grid = launch.args.grid; grid.first_block < grid.blocks; grid.first_block += limit) {

@@ -20,6 +20,7 @@ Status query_facts(int /*device*/, DeviceFacts& /*facts*/) { return {StatusCode:
 Status launch(const LaunchRequest& /*request*/) { return {StatusCode::unavailable, kWhy}; }
 const void* kernel(size_t /*instance*/) { return nullptr; }
 const void* prepack_kernel() { return nullptr; }
+const void* expand_kernel(size_t /*instance*/) { return nullptr; }
 const void* expert_kernel(size_t /*instance*/) { return nullptr; }
 
 }  // namespace narrowcast::gpu

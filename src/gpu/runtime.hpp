@@ -38,6 +38,9 @@ const void* kernel(size_t instance);
 
 const void* prepack_kernel();
 
+// The handle for an entry of kernels::kUnitOrders.
+const void* expand_kernel(size_t instance);
+
 // The handle of a kernels::ExpertKernel.
 const void* expert_kernel(size_t instance);
 

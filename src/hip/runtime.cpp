@@ -59,7 +59,8 @@ Status query_facts(int device, DeviceFacts& facts) {
            .threads_per_multiprocessor = properties.maxThreadsPerMultiProcessor,
            .wave_size = properties.warpSize,
            .native_fp8 = architecture == "gfx942" ? Format::e4m3fnuz : Format::e4m3,
-           .fp8_matrix = architecture == "gfx942" || architecture == "gfx950"};
+           .fp8_matrix = architecture == "gfx942" || architecture == "gfx950",
+           .shared_bytes_per_multiprocessor = properties.maxSharedMemoryPerMultiProcessor};
   return {};
 }
 
@@ -67,8 +68,8 @@ Status launch(const LaunchRequest& request) {
   const Guard guard(request.device);
   NC_RETURN_IF_ERROR(check(guard.error(), "selecting the GPU"));
   std::array args{const_cast<void*>(request.args)};
-  return check(hipLaunchKernel(request.kernel, dim3(request.blocks), dim3(request.threads), args.data(), 0,
-                               static_cast<hipStream_t>(request.stream)),
+  return check(hipLaunchKernel(request.kernel, dim3(request.blocks), dim3(request.threads), args.data(),
+                               request.shared_bytes, static_cast<hipStream_t>(request.stream)),
                "launching a kernel");
 }
 

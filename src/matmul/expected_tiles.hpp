@@ -52,4 +52,10 @@ struct ExpectedTiles {
   }
 };
 
+// Real routers favour some experts, so a grouped product's plan must suit both kinds of routing.
+template <class Time>
+double over_routings(const problem::Linear& problem, Time time) {
+  return problem.grouped ? (time(Routing::uniform) + time(Routing::skewed)) / 2 : time(Routing::uniform);
+}
+
 }  // namespace narrowcast::matmul

@@ -23,6 +23,7 @@ struct Candidate {
   size_t instance = 0;       // in the family's own table of kernels
   float microseconds = 0;    // the cost model's estimate
   bool requantizes = false;  // it writes the problem's `requantized`
+  size_t workspace = 0;      // bytes that it needs for sums over parts of K
 };
 
 enum class WeightLayout : uint8_t { plain, panels };
@@ -46,14 +47,23 @@ struct Family {
 
   Status (*launch)(const Context& context, const DeviceFacts& facts, const problem::Linear& problem,
                    const Candidate& candidate);
+
+  // The reason that it has no plan for a product, and the remedy. Only the last tuned family has this.
+  const char* (*why_not)(const problem::Linear& problem, const DeviceFacts& facts) = nullptr;
+
+  bool beats_library = false;  // with many tokens too
+  int most_splits = 1;         // of K, whose sums go through the workspace
 };
 
-// The last one takes every product on every GPU.
+// A product goes to the first that has a plan for it. The last one takes every product on every GPU.
 std::span<const Family* const> families();
 
-// A family may keep a float for each of the weights' rows in the workspace, up to this many bytes. The extra
-// float is to align them.
+// A family may use this much workspace: for a float for each of the weights' rows, or for the sums of each
+// split of K. Both sizes have room to align them.
 inline constexpr size_t kMaxWorkspace = size_t{32} << 20;
 constexpr uint64_t weight_sum_bytes(uint64_t rows) { return (rows + 1) * sizeof(float); }
+constexpr uint64_t split_bytes(uint64_t rows, int64_t n, int splits) {
+  return (splits * rows * formats::round_up(n, 4) + 4) * sizeof(float);
+}
 
 }  // namespace narrowcast::matmul

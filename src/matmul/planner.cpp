@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <string>
 #include <type_traits>
 
@@ -17,6 +18,10 @@ std::string type_of(const problem::Operand& operand) {
          size(operand.log2_block_columns) + (operand.offset ? "/shifted" : "") +
          (operand.prepacked() ? "/prepacked" : "");
 }
+
+// From either size on, the general kernel costs more than a launch does.
+constexpr double kSlowWeights = 1 << 21;
+constexpr double kSlowProducts = 1 << 28;
 
 // A family may ask of an address only whether it is null, and how it is aligned up to this many bytes.
 constexpr uintptr_t kAlignment = 128;
@@ -51,13 +56,14 @@ Status parse_disabled(std::string_view text, FamilySet& disabled) {
   while (!text.empty()) {
     const std::string_view word = text.substr(0, text.find_first_of(", "));
     text.remove_prefix(std::min(word.size() + 1, text.size()));
-    if (word.empty()) continue;
+    if (word == "library") disabled.set(kLibraryBit);
+    if (word.empty() || word == "library") continue;
     const auto found = std::ranges::find(optional, word, &Family::name);
     if (found == optional.end()) {
       std::string message =
           "NARROWCAST_DISABLE holds '" + std::string(word) + "'; the families that can be switched off are:";
       for (const Family* family : optional) message.append(" ").append(family->name);
-      return {StatusCode::invalid_argument, message};
+      return {StatusCode::invalid_argument, message + " library"};
     }
     disabled.set(found - optional.begin());
   }
@@ -68,7 +74,23 @@ FamilySet usable_families(const DeviceFacts& facts, FamilySet disabled) {
   FamilySet usable;
   for (size_t index = 0; index < families().size(); ++index)
     usable[index] = families()[index]->runs_on(facts);
-  return usable & ~disabled;
+  usable &= ~disabled;
+  usable[kLibraryBit] = !disabled[kLibraryBit] && !best_of(usable).beats_library;
+  return usable;
+}
+
+const Family& best_of(FamilySet usable) { return *families()[std::countr_zero(usable.to_ulong())]; }
+
+std::string why_general(const problem::Linear& problem, const DeviceFacts& facts, FamilySet usable) {
+  const double weights = static_cast<double>(problem.n) * problem.k;
+  if (weights < kSlowWeights && weights * problem.m < kSlowProducts) return {};
+  // The last tuned family takes the most.
+  const size_t index = families().size() - 2;
+  const Family& family = *families()[index];
+  if (!family.runs_on(facts))
+    return facts.architecture +
+           " has no matrix instructions that narrowcast knows; a 16-bit matmul is faster there";
+  return usable[index] ? family.why_not(problem, facts) : "";
 }
 
 std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFacts& facts,
@@ -76,10 +98,14 @@ std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFa
   std::vector<Candidate> all;
   all.reserve(64);
   for (size_t index = 0; index < families().size(); ++index) {
-    if (usable[index]) families()[index]->add_candidates(problem, facts, all);
+    const Family& family = *families()[index];
+    const size_t before = all.size();
+    if (usable[index]) family.add_candidates(problem, facts, all);
+    const std::span added = std::span(all).subspan(before);
+    for (Candidate& each : added)
+      each.microseconds = static_cast<float>(family.microseconds(problem, each, facts));
+    std::ranges::stable_sort(added, {}, &Candidate::microseconds);
   }
-  for (Candidate& candidate : all)
-    candidate.microseconds = static_cast<float>(candidate.family->microseconds(problem, candidate, facts));
   return all;
 }
 

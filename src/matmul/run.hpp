@@ -11,7 +11,15 @@ namespace narrowcast::matmul {
 // Fails if NARROWCAST_DISABLE names something that cannot be switched off.
 Status families_in_use(const DeviceFacts& facts, FamilySet& usable);
 
-// `requantized`, if given, gets whether the plan wrote `problem.requantized`.
+bool uses_library(const DeviceFacts& facts);
+
+void set_warning_handler(WarningHandler handler);
+
+// What the device's first family can use for an output of this size, with a gate or without.
+size_t split_workspace_size(Device device, uint64_t rows, int64_t n);
+
+// A plan that needs more workspace than the context has is passed over. `requantized`, if given, gets whether
+// the plan wrote `problem.requantized`.
 Status run(const Context& context, const problem::Linear& problem, const std::optional<LinearPlan>& forced,
            bool* requantized);
 Status survey(const Context& context, const problem::Linear& problem, LinearSurvey& survey);

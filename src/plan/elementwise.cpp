@@ -56,4 +56,14 @@ Launch<kernels::PrepackArgs> make(const problem::Prepack& problem) {
   return {.threads = kernels::kPrepackThreads, .args = {.grid = {.blocks = blocks}, .problem = problem}};
 }
 
+Launch<kernels::ExpandArgs> make(const problem::Expand& problem) {
+  const auto runs = static_cast<uint32_t>(formats::ceil_div(problem.w.panels.units, kernels::kExpandUnits));
+  const auto blocks = static_cast<uint64_t>(runs * formats::ceil_div(problem.rows, formats::kPanelRows));
+  const std::span orders(kernels::kUnitOrders);
+  return {.instance = static_cast<size_t>(std::find(orders.begin(), orders.end() - 1, problem.w.format) -
+                                          orders.begin()),
+          .threads = kernels::kExpandThreads,
+          .args = {.grid = {.blocks = blocks}, .runs = formats::IndexDivisor(runs), .problem = problem}};
+}
+
 }  // namespace narrowcast::plan

@@ -141,9 +141,9 @@ TEST_P(LinearMatch, WeightOnly) {
   }
 }
 
-// Weights that the Hopper kernels take.
+// Weights that the tuned kernels take.
 TEST_P(LinearMatch, UsualPrepackedWeights) {
-  for (int round = 0; round < (is_simulated(device()) ? 5 : 300) && !HasFailure(); ++round) {
+  for (int round = 0; round < (is_simulated(device()) ? 20 : 300) && !HasFailure(); ++round) {
     Scheme scheme =
         random.pick({presets::int4_group128, presets::int4_group128, presets::int8_token, presets::int8_token,
                      presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token});
@@ -212,7 +212,9 @@ TEST_P(LinearMatch, ManyTiles) {
     const PlacedProduct placed(device(), product);
     const std::vector<float> expected = placed.run(LinearPlan{LinearPlan::Kernel::portable, 64, 128});
     for (const LinearPlan& plan : placed.survey().plans) {
-      if (plan.kernel != LinearPlan::Kernel::wide && (experts == 0 || plan.cluster > 1)) continue;
+      if (plan.kernel != LinearPlan::Kernel::wide && plan.kernel != LinearPlan::Kernel::mma &&
+          (experts == 0 || plan.cluster > 1))
+        continue;
       EXPECT_TRUE(close_to(placed.run(plan), expected)) << name(plan);
     }
   }

@@ -81,15 +81,15 @@ TEST(MatmulPlan, NamesAreUniqueAndEstimatesArePositive) {
 
 TEST(MatmulPlan, ADeviceGetsOnlyTheFamiliesThatItRuns) {
   for (const MadeUpProduct& product : usual_products()) {
-    EXPECT_THAT(families_of(candidates_on(kH100, product.problem())), ElementsAre("general", "sm90"));
-    EXPECT_THAT(families_of(candidates_on(kA100, product.problem())), ElementsAre("general"));
-    EXPECT_THAT(families_of(candidates_on(kMi300, product.problem())), ElementsAre("general"));
+    EXPECT_THAT(families_of(candidates_on(kH100, product.problem())), ElementsAre("general", "mma", "sm90"));
+    EXPECT_THAT(families_of(candidates_on(kA100, product.problem())), ElementsAre("general", "mma"));
+    EXPECT_THAT(families_of(candidates_on(kMi300, product.problem())), ElementsAre("general", "mma"));
   }
 }
 
 TEST(MatmulPlan, ADisabledFamilyOffersNoPlanAndNoLayout) {
   EXPECT_TRUE(matmul::wants_prepacked(presets::mxfp4, false, matmul::usable_families(kH100, {})));
-  for (const char* text : {"sm90", " sm90, ", "sm90,sm90"}) {
+  for (const char* text : {"sm90,mma", " mma sm90, ", "sm90,sm90,library,mma"}) {
     FamilySet disabled;
     require(matmul::parse_disabled(text, disabled));
     const FamilySet usable = matmul::usable_families(kH100, disabled);
@@ -97,6 +97,16 @@ TEST(MatmulPlan, ADisabledFamilyOffersNoPlanAndNoLayout) {
                 ElementsAre("general"));
     EXPECT_FALSE(matmul::wants_prepacked(presets::mxfp4, false, usable));
   }
+}
+
+TEST(MatmulPlan, TheLibraryServesWhereNoFamilyBeatsIt) {
+  const auto uses_library = [](const DeviceFacts& facts, const char* text) {
+    FamilySet disabled;
+    require(matmul::parse_disabled(text, disabled));
+    return matmul::usable_families(facts, disabled).test(matmul::kLibraryBit);
+  };
+  EXPECT_TRUE(uses_library(kA100, "") && uses_library(kH100, "sm90"));
+  EXPECT_FALSE(uses_library(kH100, "") || uses_library(kH100, "sm90,library"));
 }
 
 TEST(MatmulPlan, OnlyAKnownFamilyWithAFallbackCanBeDisabled) {

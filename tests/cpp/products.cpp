@@ -7,6 +7,7 @@
 #include "api/geometry.hpp"
 #include "api/linear_problem.hpp"
 #include "api/message.hpp"
+#include "matmul/family.hpp"
 #include "narrowcast/formats/scalar.hpp"
 
 namespace narrowcast::test {
@@ -146,7 +147,8 @@ LinearSurvey PlacedProduct::survey() const {
   LinearSurvey result;
   const Factor* up = product_.w_up ? &factors_[2] : nullptr;
   const Rows out = new_output();
-  const Context context{.device = device_};
+  const Buffer workspace(device_, workspace_size(), 1);
+  const Context context{.device = device_, .workspace = workspace.span()};
   require(product_.segments
               ? survey_grouped_linear(context, factors_[0], factors_[1], up, segments_, out.view(), options_,
                                       result)
@@ -168,9 +170,18 @@ std::vector<std::optional<LinearPlan>> PlacedProduct::plans() const {
   return {plans.begin(), plans.end()};
 }
 
+// Also for the plans of families after the device's first.
+size_t PlacedProduct::workspace_size() const {
+  const problem::Linear sizes = problem();
+  const uint64_t rows = uint64_t{sizes.batches} * sizes.m * sizes.projections();
+  const size_t for_splits =
+      sizes.grouped ? 0 : std::min(matmul::split_bytes(rows, sizes.n, 8), matmul::kMaxWorkspace);
+  return std::max(linear_workspace_size(factors_[0], factors_[1]), for_splits);
+}
+
 std::vector<float> PlacedProduct::run(std::optional<LinearPlan> plan, const plan::Choices& choices,
                                       const TuningTable* tuning) const {
-  const Buffer workspace(device_, linear_workspace_size(factors_[0], factors_[1]), 1);
+  const Buffer workspace(device_, workspace_size(), 1);
   const Context context{
       .device = device_, .workspace = workspace.span(), .choices = &choices, .tuning = tuning};
   LinearOptions options = options_;

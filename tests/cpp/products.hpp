@@ -90,6 +90,7 @@ class PlacedProduct : Placer {
 
  private:
   Rows new_output() const;
+  size_t workspace_size() const;
 
   const Product& product_;
   std::vector<Factor> factors_;

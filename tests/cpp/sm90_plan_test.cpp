@@ -14,7 +14,7 @@ using Kernel = LinearPlan::Kernel;
 using matmul::Candidate;
 
 LinearPlan chosen(const MadeUpProduct& product) {
-  return std::ranges::min(candidates_on(kH100, product.problem()), {}, &Candidate::microseconds).plan;
+  return candidates_on(kH100, product.problem()).front().plan;
 }
 
 // The rules of cuTensorMapEncodeTiled.
@@ -69,11 +69,24 @@ TEST(Sm90Plan, AnOutputThatTmaCannotStoreKeepsToSplitK) {
             Kernel::narrow);
 }
 
-TEST(Sm90Plan, Int8SumsThatCouldOverflowGoToTheGeneralKernel) {
+TEST(Sm90Plan, Int8SumsThatCouldOverflowGoToTheNextFamily) {
   MadeUpProduct product{.a = presets::int8_token, .w = presets::int8_token, .k = 130944};
   EXPECT_EQ(chosen(product).kernel, Kernel::narrow);
   product.k = 131072;
-  EXPECT_EQ(chosen(product).kernel, Kernel::portable);
+  EXPECT_EQ(chosen(product).kernel, Kernel::mma);
+}
+
+TEST(Sm90Plan, APartitionOfACardGetsOnlyClustersThatFit) {
+  DeviceFacts facts = kH100;
+  for (const int largest : {1, 2, 4}) {
+    facts.largest_cluster = largest;
+    for (const MadeUpProduct& product : usual_products()) {
+      int most = 0;
+      for (const Candidate& each : candidates_on(facts, product.problem()))
+        most = std::max(most, each.family == &sm90::kFamily ? each.plan.cluster : 0);
+      EXPECT_EQ(most, largest);
+    }
+  }
 }
 
 TEST(Sm90Launch, EveryPlanHasLegalTensorMapsAndAGridThatFits) {

@@ -34,6 +34,7 @@ struct Launch {
   size_t instance = 0;  // in its table of kernels
   uint32_t threads = 0;
   Args args{};
+  uint32_t shared_bytes = 0;  // that are allocated at launch
 };
 
 // Partial maxima, a global scale, and the codes: at most three launches, in order.
@@ -62,6 +63,7 @@ Launch<kernels::CopyScalesArgs> make(const problem::CopyScales& problem, const D
 Launch<kernels::FnuzCodesArgs> make(const problem::FnuzCodes& problem, const DeviceFacts& facts,
                                     const Choices& choices);
 Launch<kernels::PrepackArgs> make(const problem::Prepack& problem);
+Launch<kernels::ExpandArgs> make(const problem::Expand& problem);
 
 // HIP allows fewer than 2^32 threads in a launch.
 constexpr uint64_t blocks_per_launch(uint32_t threads, const Choices& choices) {

@@ -136,6 +136,16 @@ struct Linear {
   bool operator==(const Linear&) const = default;
 };
 
+// Rows of a prepacked weight, to dequantize.
+struct Expand {
+  Operand w{};
+  uint32_t first_row = 0;  // of a panel
+  uint32_t rows = 0;
+  uint32_t k = 0;
+  DType dtype = DType::bf16;
+  Matrix out{};
+};
+
 struct Prepack {
   bool unpack = false;
   uint32_t batches = 1;

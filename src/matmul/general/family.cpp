@@ -8,7 +8,7 @@
 namespace narrowcast::matmul::general {
 namespace {
 
-// These only rank this family's two tiles, and keep both behind any tuned family.
+// These only rank this family's two tiles.
 constexpr double kStartMicroseconds = 4;
 constexpr double kSmallTileStepMicroseconds = 2;
 constexpr double kLargeTileStepMicroseconds = 3;

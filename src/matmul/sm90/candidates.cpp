@@ -107,8 +107,7 @@ uint32_t largest_cluster(const problem::Linear& problem, const Instance& instanc
 
 }  // namespace
 
-void add_candidates(const problem::Linear& problem, const DeviceFacts& /*facts*/,
-                    std::vector<Candidate>& all) {
+void add_candidates(const problem::Linear& problem, const DeviceFacts& facts, std::vector<Candidate>& all) {
   const Decoding decoding = decoding_of(problem);
   if (decoding == Decoding::none && !takes_8_bits(problem)) return;
   if (problem.grouped && !grouped_kernels_suit(problem)) return;
@@ -125,7 +124,8 @@ void add_candidates(const problem::Linear& problem, const DeviceFacts& /*facts*/
     if (std::ranges::find(all, plan, &Candidate::plan) != all.end()) continue;
     for (const int cluster : {1, 2, 3, 4, 6, 8}) {
       plan.cluster = cluster;
-      if (std::cmp_less_equal(cluster, largest_cluster(problem, instance)))
+      if (cluster <= facts.largest_cluster &&
+          std::cmp_less_equal(cluster, largest_cluster(problem, instance)))
         all.push_back({.family = &kFamily,
                        .plan = plan,
                        .instance = index,

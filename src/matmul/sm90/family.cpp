@@ -9,11 +9,9 @@ namespace {
 
 double fitted_microseconds(const problem::Linear& problem, const Candidate& candidate,
                            const DeviceFacts& facts) {
-  const auto time = [&](Routing routing) {
+  return over_routings(problem, [&](Routing routing) {
     return microseconds(problem, candidate, facts, costs_for(problem), routing);
-  };
-  // Real routers favour some experts, so a plan must suit both kinds.
-  return problem.grouped ? (time(Routing::uniform) + time(Routing::skewed)) / 2 : time(Routing::uniform);
+  });
 }
 
 WeightLayout weight_layout(const Scheme& scheme, bool has_offset) {
@@ -30,6 +28,7 @@ constinit const Family kFamily{.name = "sm90",
                                .add_candidates = add_candidates,
                                .microseconds = fitted_microseconds,
                                .weight_layout = weight_layout,
-                               .launch = launch};
+                               .launch = launch,
+                               .beats_library = true};
 
 }  // namespace narrowcast::matmul::sm90

@@ -4,8 +4,6 @@
 
 #include <array>
 #include <cstring>
-#include <set>
-#include <utility>
 
 #include "cuda/calls.hpp"
 #include "gpu/launch.hpp"
@@ -60,17 +58,6 @@ Status encode(const TensorMapSpec& spec, kernels::sm90::TensorMap& map) {
   return {};
 }
 
-// This runs once for each thread, which also gives a new thread the context that the encoder needs.
-Status allow_shared_memory(int device, const gpu::Kernel& kernel) {
-  thread_local std::set<std::pair<int, const void*>> allowed;
-  if (allowed.contains({device, kernel.handle})) return {};
-  NC_RETURN_IF_ERROR(check(cudaFuncSetAttribute(kernel.handle, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                static_cast<int>(kernel.shared_bytes)),
-                           "asking for shared memory"));
-  allowed.emplace(device, kernel.handle);
-  return {};
-}
-
 }  // namespace
 
 Status launch(const Context& context, const DeviceFacts& facts, const problem::Linear& problem,
@@ -82,7 +69,9 @@ Status launch(const Context& context, const DeviceFacts& facts, const problem::L
   const gpu::Guard guard(request.device);
   NC_RETURN_IF_ERROR(check(guard.error(), "selecting the GPU"));
   const gpu::Kernel kernel = gpu::kernel_at<Instance>(candidate.instance);
-  NC_RETURN_IF_ERROR(allow_shared_memory(request.device, kernel));
+  // The encoder needs the context that this gives a new thread.
+  NC_RETURN_IF_ERROR(gpu::allow_shared_memory(
+      {.device = request.device, .kernel = kernel.handle, .shared_bytes = kernel.shared_bytes}));
   kernels::sm90::Args& args = planned.args;
   NC_RETURN_IF_ERROR(encode(planned.a, args.a));
   NC_RETURN_IF_ERROR(encode(planned.w[0], args.w[0]));

@@ -48,7 +48,6 @@ struct alignas(16) EpilogueScales {
   template <class InputRow>
   NC_DEVICE void load(const problem::Linear& problem, const Tile& tile, const LeftToEpilogue& left,
                       uint32_t thread, uint32_t threads, InputRow input_row) {
-    static_assert(Codes);
     NC_NO_UNROLL
     for (uint32_t index = thread; index < Channels + Tokens; index += threads) {
       if (index < Channels) {
@@ -90,7 +89,7 @@ struct alignas(16) EpilogueScales {
     const uint32_t row = formats::smaller(place.row, problem.n - 1);
     const problem::Weight& w = problem.w[place.projection];
     const auto pending = [row](const problem::ChannelValues& values) {
-      return PendingFloat(values.array, row * values.stride, values.value);
+      return PendingFloat(values.array, row * values.stride, values.value, Codes);
     };
     const PendingFloat scale(w.scale, w.scale_index(tile.weight, {row, 0}), 1, left.scales);
     const PendingFloat bias(w.bias_of(tile.weight), row, 0);
@@ -100,9 +99,10 @@ struct alignas(16) EpilogueScales {
     const uint64_t matrix =
         uint64_t{w.matrix_bytes == 0 ? 0 : tile.weight} * problem.projections() + place.projection;
     const float* sums = left.weight_sums;
-    weight_sum.store(index, sums == nullptr ? 0 : device::load<float>(sums + matrix * problem.n + row));
+    if (Codes)
+      weight_sum.store(index, sums == nullptr ? 0 : device::load<float>(sums + matrix * problem.n + row));
     channel.store(index, {scale.get() * global_scale * w.multiplier * left.factor, bias.get()});
-    if (size_of(problem.out_dtype) != 1) return;
+    if (!Codes || size_of(problem.out_dtype) != 1) return;
     output.store(index, {out_scale.get(), device::divide(1, out_scale.get()), out_offset.get()});
   }
 };

@@ -101,14 +101,15 @@ NC_DEVICE void store_fragment(const problem::Linear& problem, const Tile& tile,
 }
 
 // read(fragment, channel, sums) gives the sums of four channels, for the fragment's next `Batch` tokens.
-// `threads` threads share the work. With so few of them, it is the batch that hides latency.
+// `threads` threads share the work. With so few of them, it is the batch that hides latency. It writes the
+// tile's rows from `first_token` on.
 template <bool AddsOffset, int Batch, int Tokens, int Channels, bool Codes, class Read>
 NC_DEVICE void write_tile(const problem::Linear& problem, const Tile& tile,
                           EpilogueScales<Tokens, Channels, Codes>& scales, uint32_t thread, uint32_t threads,
-                          Read read) {
+                          Read read, uint32_t first_token = 0) {
   const uint32_t halved = problem.gated ? 1 : 0;  // a gated tile has half as many columns of output
   OutputFragment fragment{.channel = 4 * thread % Channels & (Channels - 1) >> halved,
-                          .first_token = (thread << halved) / (Channels / 4),
+                          .first_token = first_token + (thread << halved) / (Channels / 4),
                           .stride = (threads << halved) / (Channels / 4),
                           .end = tile.rows};
   if (tile.channel + fragment.channel >= problem.n) return;

@@ -7,7 +7,7 @@
 #include "narrowcast/device/device.hpp"
 #include "narrowcast/device/matrix.hpp"
 #include "narrowcast/device/memory.hpp"
-#include "narrowcast/kernels/matmul/epilogue/scales.hpp"
+#include "narrowcast/kernels/matmul/weights/widen.hpp"
 #include "narrowcast/problem/linear.hpp"
 
 namespace narrowcast::kernels::general {
@@ -56,31 +56,6 @@ NC_DEVICE Vector load_vector(const problem::Operand& operand, uint32_t matrix, f
   NC_UNROLL
   for (uint32_t i = 0; i < 16; ++i) {
     if (i < bytes) vector.word[i / 4] |= uint32_t{device::load<uint8_t>(address + i * stride)} << (i % 4 * 8);
-  }
-  return vector;
-}
-
-NC_DEVICE ScaleAndOffset load_scale_and_offset(const problem::Operand& operand, uint32_t matrix,
-                                               formats::Cell cell, bool with_scale) {
-  const uint64_t index = operand.scale_index(matrix, cell);
-  const PendingFloat scale(operand.scale, index, 1, with_scale);
-  const PendingFloat offset(operand.offset, index, 0);
-  return {scale.get(), offset.get() * operand.offset_sign()};
-}
-
-// Eight codes to 16-bit values, of which those from `count` on are zero.
-NC_DEVICE Vector widen_vector(const Vector& codes, Format format, const ScaleAndOffset& meaning,
-                              uint32_t count, DType dtype) {
-  float values[8];
-  device::decode(format, codes.word[0] | uint64_t{codes.word[1]} << 32, values);
-  NC_UNROLL
-  for (uint32_t i = 0; i < 8; ++i) values[i] = i < count ? (values[i] + meaning.offset) * meaning.scale : 0;
-  Vector vector{};
-  NC_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    vector.word[i] = dtype == DType::bf16
-                         ? device::pack_halves<DType::bf16>(values[2 * i], values[2 * i + 1])
-                         : device::pack_halves<DType::fp16>(values[2 * i], values[2 * i + 1]);
   }
   return vector;
 }

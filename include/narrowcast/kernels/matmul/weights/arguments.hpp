@@ -16,9 +16,23 @@ struct PrepackArgs {
   problem::Prepack problem{};
 };
 
-// How a weight-only kernel makes 16-bit values of prepacked codes. Each has a Decoder in decoders.hpp.
-enum class Decoding : uint8_t { none, int4, int8, e4m3, e2m1, nvfp4, hif8 };
+// A block expands a run of this many units of one panel.
+inline constexpr uint32_t kExpandUnits = 4;
+inline constexpr uint32_t kExpandThreads = 256;
 
+// A format for each order of codes in a unit. The last stands for all one-byte floats.
+inline constexpr Format kUnitOrders[]{Format::int4, Format::e2m1, Format::int8, Format::e4m3};
+
+struct ExpandArgs {
+  Grid grid{};
+  formats::IndexDivisor runs{};  // in a panel
+  problem::Expand problem{};
+};
+
+// How a weight-only kernel makes 16-bit values of prepacked codes. Each has a Decoder in decoders.hpp.
+enum class Decoding : uint8_t { none, int4, int8, e4m3, e2m1, nvfp4, hif8, table };
+
+// `table` is left out: it serves any one-byte float, in kernels that have no room for hif8's larger table.
 inline constexpr Decoding kDecodings[]{Decoding::int4, Decoding::int8,  Decoding::e4m3,
                                        Decoding::e2m1, Decoding::nvfp4, Decoding::hif8};
 
@@ -35,7 +49,8 @@ NC_INLINE constexpr DecodingFacts facts_of(Decoding decoding) {
     case Decoding::e4m3: return {.format = Format::e4m3, .smallest_group = 32};
     case Decoding::e2m1: return {.format = Format::e2m1, .smallest_group = 32};
     case Decoding::nvfp4: return {.format = Format::e2m1, .smallest_group = 16};
-    case Decoding::hif8: return {.format = Format::hif8};
+    case Decoding::hif8:
+    case Decoding::table: return {.format = Format::hif8};
     case Decoding::none: break;
   }
   return {};

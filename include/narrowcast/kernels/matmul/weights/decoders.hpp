@@ -65,15 +65,13 @@ struct Decoder<Decoding::int8, DType::bf16> : PlainDecoder {
   }
 };
 
-// This converts each code, since moving the bits would turn NaN into a number.
 template <DType T>
 struct Decoder<Decoding::e4m3, T> : PlainDecoder {
   using Halves = device::Halves<T>;
   static constexpr int kScaleUp = T == DType::fp16 ? 7 : 0;
 
   static NC_DEVICE Halves pair(uint32_t word, int index) {
-    const Halves values = Halves::of_e4m3(static_cast<uint16_t>(word >> 16 * index));
-    return kScaleUp == 0 ? values : values * Halves::power_of_two(-kScaleUp);
+    return Halves::template of_e4m3<kScaleUp>(word, index);
   }
 };
 
@@ -99,7 +97,7 @@ struct Decoder<Decoding::e2m1, T> : PlainDecoder {
   static constexpr int kScaleUp = T == DType::fp16 ? 1 : 0;
 
   static NC_DEVICE device::Halves<T> pair(uint32_t word, int index) {
-    return tiny_fp4<T>(word, index) * device::Halves<T>::power_of_two(kFp4Bias<T> - kScaleUp);
+    return tiny_fp4<T>(word, index).times_power_of_two(kFp4Bias<T> - kScaleUp);
   }
 };
 
@@ -131,6 +129,28 @@ struct Decoder<Decoding::hif8, T> : PlainDecoder {
 
   static NC_DEVICE device::Halves<T> pair(uint32_t word, int index, const uint32_t* of_lane) {
     const auto value = [&](int byte) { return of_lane[32 * device::select_bytes(word, 0x4440 + byte)]; };
+    return {value(2 * index) + (value(2 * index + 1) << 16)};
+  }
+};
+
+// Likewise for any one-byte float, with one copy of the table.
+template <DType T>
+struct Decoder<Decoding::table, T> : PlainDecoder {
+  static constexpr int kScaleUp = 0;
+
+  static NC_DEVICE void fill_table(uint32_t* table, uint32_t threads, Format format) {
+    NC_NO_UNROLL
+    for (uint32_t code = device::thread_index(); code < 256; code += threads) {
+      float values[2];
+      device::decode(format, code, values);
+      device::store_shared(table + code, device::Halves<T>::of(values[0], 0).bits);
+    }
+  }
+
+  static NC_DEVICE device::Halves<T> pair(uint32_t word, int index, const uint32_t* table) {
+    const auto value = [&](int byte) {
+      return device::load_shared<uint32_t>(table + device::select_bytes(word, 0x4440 + byte));
+    };
     return {value(2 * index) + (value(2 * index + 1) << 16)};
   }
 };

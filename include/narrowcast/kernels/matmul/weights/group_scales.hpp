@@ -20,9 +20,11 @@ enum class ScaleMode : uint8_t {
   any,
 };
 
-// The thread decodes `Columns` of K at a time. Their scales lie in shared memory as in a panel, and their
-// offsets `OffsetsAt` bytes later. `FewTokens` says that the accumulator has fewer values than those weights.
-template <Decoding D, DType T, uint32_t Columns, uint32_t OffsetsAt, bool FewTokens>
+// The thread decodes `Columns` of K at a time. Their scales lie in shared memory as in a panel of `Rows`, and
+// their offsets `OffsetsAt` bytes later. `FewTokens` says that the accumulator has fewer values than those
+// weights.
+template <Decoding D, DType T, uint32_t Columns, uint32_t OffsetsAt, bool FewTokens,
+          uint32_t Rows = formats::kPanelRows>
 class GroupScales {
   using Halves = device::Halves<T>;
   using Decode = Decoder<D, T>;
@@ -78,10 +80,10 @@ class GroupScales {
     } else if constexpr (kFp4) {
       constexpr DType kType = D == Decoding::nvfp4 ? DType::e4m3 : DType::e8m0;
       NC_UNROLL
-      for (int i = 0; i < kGroups; ++i) scale_[i] = scales<kType>(scale + i * formats::kPanelRows);
+      for (int i = 0; i < kGroups; ++i) scale_[i] = scales<kType>(scale + i * Rows);
     } else if constexpr (M == ScaleMode::common) {
       if (ready_made_) {
-        scale_[0] = {*reinterpret_cast<const uint32_t*>(scale)};
+        scale_[0] = {device::load_shared<uint32_t>(scale)};
         if constexpr (Decode::kScaleUp != 0) scale_[0] = scale_[0] * Halves::power_of_two(Decode::kScaleUp);
         return;
       }
@@ -102,7 +104,7 @@ class GroupScales {
   NC_DEVICE uint32_t weights(uint32_t word, int index, int column, const uint32_t* table) const {
     const int group = M == ScaleMode::common && !kFp4 ? 0 : column / kSmallestGroup;
     const int row = index % 2;
-    if constexpr (D == Decoding::hif8) {
+    if constexpr (kFacts.smallest_group == 0) {
       return Decode::pair(word, index, table).bits;
     } else if constexpr (M == ScaleMode::none) {
       const Halves codes = Decode::pair(word, index);
@@ -121,30 +123,29 @@ class GroupScales {
  private:
   // Reads 16- or 32-bit scales with no branch.
   NC_DEVICE device::FloatPair float_scales(const std::byte* address) const {
-    const auto* words = reinterpret_cast<const uint32_t*>(address);
     const bool fp32 = scale_dtype_ == DType::fp32;
-    const uint32_t word = words[0];
-    device::FloatPair pair{formats::float_of(fp32 ? word : word << 16),
-                           formats::float_of(fp32 ? words[1] : word & 0xFFFF0000)};
+    const uint32_t word = device::load_shared<uint32_t>(address);
+    device::FloatPair pair{
+        formats::float_of(fp32 ? word : word << 16),
+        formats::float_of(fp32 ? device::load_shared<uint32_t>(address + 4) : word & 0xFFFF0000)};
     if (scale_dtype_ == DType::fp16) pair = device::widen_fp16(word);
     if (scale_dtype_ == DType::none) pair = {1, 1};
     return {pair.low * kUp, pair.high * kUp};
   }
 
   NC_DEVICE uint32_t place_of(uint32_t group, DType dtype) const {
-    return (group * formats::kPanelRows + row_) * size_of(dtype);
+    return (group * Rows + row_) * size_of(dtype);
   }
 
   template <DType S>
   static NC_DEVICE device::FloatPair floats(const std::byte* address) {
     if constexpr (size_of(S) == 4) {
-      const auto pair = *reinterpret_cast<const device::Words<2>*>(address);
+      const auto pair = device::load_shared<device::Words<2>>(address);
       return {formats::to_float(S, pair.word[0]), formats::to_float(S, pair.word[1])};
     } else if constexpr (size_of(S) == 2) {
-      return device::widen_pair(S, *reinterpret_cast<const uint32_t*>(address));
+      return device::widen_pair(S, device::load_shared<uint32_t>(address));
     } else {
-      const uint32_t pair = *reinterpret_cast<const uint16_t*>(address);
-      if (S == DType::e4m3) return device::decode_pair<Format::e4m3>(pair);
+      const uint32_t pair = device::load_shared<uint16_t>(address);
       return {formats::to_float(S, pair & 0xFF), formats::to_float(S, pair >> 8)};
     }
   }
@@ -153,9 +154,11 @@ class GroupScales {
   static NC_DEVICE Halves scales(const std::byte* address) {
     if constexpr (S == DType::e8m0 && T == DType::bf16) {
       // The bytes are bf16's exponents, but 0 means a subnormal, and 255 means NaN and not infinity.
-      const uint32_t pair = *reinterpret_cast<const uint16_t*>(address);
+      const uint32_t pair = device::load_shared<uint16_t>(address);
       const Halves values{device::max_uint16_pairs(device::select_bytes(pair, 0x4140) << 7, 0x400040)};
       return values.fma({}, values);
+    } else if constexpr (S == DType::e4m3) {
+      return Halves::of_e4m3(device::load_shared<uint16_t>(address), 0).times_power_of_two(Decode::kScaleUp);
     } else {
       const auto [low, high] = floats<S>(address);
       return Halves::of(low * kUp, high * kUp);

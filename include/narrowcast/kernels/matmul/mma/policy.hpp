@@ -1,0 +1,89 @@
+// The shapes of the mma kernels for each matrix unit, from few tokens to many. This header needs no GPU
+// compiler.
+#pragma once
+
+#include <cstddef>
+
+#include "narrowcast/device/isa.hpp"
+#include "narrowcast/kernels/matmul/mma/arguments.hpp"
+
+namespace narrowcast::kernels::mma {
+
+inline constexpr size_t kShapes = 5;
+
+struct Policy {
+  Shape int32[kShapes];
+  Shape scaled[kShapes];
+  Shape weight_only[kShapes];
+};
+
+// clang-format off
+//   tile       wave     slices, and    stages  resident
+//                       their columns
+inline constexpr Policy kMmaSync{
+    .int32 = {
+    { 16,  32,  16, 32,  8,  64,        4,      2},
+    { 32,  64,  32, 32,  4,  64,        4,      2},
+    { 64, 128,  64, 32,  2,  64,        3,      2},
+    {128, 256,  64, 64,  1,  64,        3,      1}},
+    .scaled = {
+    { 16,  32,  16, 16,  4, 128,        3,      2},
+    { 32,  64,  32, 16,  2, 128,        3,      2},
+    { 64, 128,  32, 32,  1, 128,        3,      1}},
+    .weight_only = {
+    {  8,  32,   8, 16,  4, 128,        4,      2},
+    { 16,  64,  16, 16,  2, 128,        4,      2},
+    { 32, 128,  32, 32,  2,  64,        4,      2},
+    { 64, 256,  64, 32,  1,  64,        4,      2},
+    {128, 256,  64, 64,  1,  64,        3,      1}}};
+
+inline constexpr Policy kMfma{
+    .int32 = {
+    { 16,  32,  16, 32,  4, 128,        2},
+    { 64, 128,  64, 32,  1, 128,        2},
+    {128, 128,  64, 64,  1,  64,        2}},
+    .scaled = {
+    { 16,  32,  16, 32,  4, 128,        2},
+    { 64, 128,  64, 32,  1, 128,        2}},
+    .weight_only = {
+    { 16,  64,  16, 32,  2, 128,        2},
+    { 64, 128,  64, 32,  1,  64,        2},
+    {128, 128, 128, 32,  1,  64,        2}}};
+
+inline constexpr Policy kWmma{
+    .int32 = {
+    { 16,  64,  16, 32,  4,  64,        2},
+    { 64, 128,  32, 32,  1, 128,        2},
+    {128, 128,  64, 32,  1,  64,        2}},
+    .scaled = {
+    { 16,  64,  16, 32,  2, 128,        2},
+    { 64, 128,  32, 32,  1, 128,        2}},
+    .weight_only = {
+    { 16,  64,  16, 32,  4,  64,        2},
+    { 32, 128,  32, 32,  2,  64,        2},
+    {128, 128,  64, 32,  1,  64,        2}}};
+// clang-format on
+
+// All that a block takes: what its launch allocates, and the epilogue's scales.
+constexpr size_t shared_bytes_of(Kind kind, const Shape& shape) {
+  const size_t for_each_channel = kind.loop == Loop::weight_only ? 8 : 28;
+  return SharedLayout(kind, shape).bytes + for_each_channel * shape.channels + size_t{8} * shape.tokens + 128;
+}
+
+// What a block may have on every card with that unit. Wider codes get fewer stages to fit in it.
+constexpr size_t most_shared_bytes(device::MatrixUnit unit) {
+  return (unit == device::MatrixUnit::mma_sync ? 99 : 64) << 10;
+}
+
+constexpr Shape shape_of(device::MatrixUnit unit, Kind kind, size_t slot) {
+  using enum device::MatrixUnit;
+  if (unit == none || (kind.type == DType::e4m3fnuz && unit != mfma)) return {};
+  const Policy& policy = unit == mma_sync ? kMmaSync : unit == mfma ? kMfma : kWmma;
+  Shape shape = kind.loop == Loop::weight_only ? policy.weight_only[slot]
+                : kind.loop == Loop::int32     ? policy.int32[slot]
+                                               : policy.scaled[slot];
+  while (shape.stages > 2 && shared_bytes_of(kind, shape) > most_shared_bytes(unit)) --shape.stages;
+  return shape;
+}
+
+}  // namespace narrowcast::kernels::mma

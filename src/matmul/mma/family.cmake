@@ -1,0 +1,11 @@
+foreach(name candidates cost family)
+  target_sources(narrowcast_core PRIVATE ${CMAKE_CURRENT_LIST_DIR}/${name}.cpp)
+endforeach()
+
+function(narrowcast_add_mma_kernels target language)
+  if(language)
+    narrowcast_add_units(${target} ${language} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/instantiate.cpp)
+  else()
+    target_sources(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/absent.cpp)
+  endif()
+endfunction()
