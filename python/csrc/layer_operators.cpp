@@ -8,6 +8,7 @@
 
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/factor_arguments.hpp"
+#include "python/csrc/library.hpp"
 #include "python/csrc/tuning.hpp"
 
 namespace narrowcast::python {
@@ -17,11 +18,13 @@ Tensor multiply(Call& call, const Factor& a, const Factor& w, Maybe bias, DType 
   const Dims shape = linear_shape(a, w);
   const TensorLayout layout{dtype, shape, contiguous_strides(shape)};
   Tensor out = call.allocate(layout);
+  const TensorView view = layout.view(out.data_ptr());
+  const LinearOptions options{.bias = call.bias("bias", bias), .plan = forced_plan};
+  if (multiply_by_library(call, a, w, view, options)) return out;
   const auto table = InstalledTable::get();
-  Context context = call.context(linear_workspace_size(a, w));
+  Context context = call.context(fastest_linear_workspace_size(call.device(), a, w));
   context.tuning = table.get();
-  call.finish(linear(context, a, w, layout.view(out.data_ptr()),
-                     {.bias = call.bias("bias", bias), .plan = forced_plan}));
+  call.finish(linear(context, a, w, view, options));
   return out;
 }
 

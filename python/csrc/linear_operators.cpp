@@ -8,6 +8,7 @@
 #include "api/geometry.hpp"
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/factor_arguments.hpp"
+#include "python/csrc/library.hpp"
 #include "python/csrc/swiglu.hpp"
 #include "python/csrc/tuning.hpp"
 
@@ -83,11 +84,13 @@ class Product {
     if (up.data) up_ = up.factor(call_, api::kUpNames, weight_use());
     if (segments) segments_ = segments->view(call_);
     if (size_of(a_.view.data.dtype) == 2) prepare_weight_only(a.tensor());
+    small_blocks_ = !segments && have_small_blocks(a_, w_);
   }
 
   Tensor allocate_and_run() {
     if (out_dtype_ == DType::none || name(out_dtype_).empty()) refuse("out_dtype is no type");
-    const Dims shape = segments_ ? grouped_linear_shape(a_, w_, *segments_) : linear_shape(a_, w_);
+    const Dims shape = segments_ ? grouped_linear_shape(a_, w_, *segments_)
+                                 : linear_shape(small_blocks_ ? Factor(values_at(nullptr)) : a_, w_);
     const Tensor out = call_.allocate({out_dtype_, shape, contiguous_strides(shape)});
     run(out);
     return out;
@@ -95,8 +98,9 @@ class Product {
 
   void run(const Tensor& tensor) {
     const TensorView out = call_.output_rows("out", tensor);
+    if (!segments_ && !up_ && multiply_by_library(call_, a_, w_, out, options_)) return call_.finish({});
     const auto table = InstalledTable::get();
-    Context context = call_.context(segments_ ? 0 : linear_workspace_size(a_, w_));
+    Context context = context_for_our_kernels();
     context.tuning = table.get();
     if (segments_) {
       return call_.finish(up_ ? grouped_gated_linear(context, a_, w_, *up_, *segments_, out, options_)
@@ -111,9 +115,9 @@ class Product {
     LinearSurvey result;
     const Factor* up = up_ ? &*up_ : nullptr;
     const TensorView view = call_.output_rows("out", out);
-    raise_on_error(
-        segments_ ? survey_grouped_linear(call_.context(), a_, w_, up, *segments_, view, options_, result)
-                  : survey_linear(call_.context(), a_, w_, up, view, options_, result));
+    const Context context = context_for_our_kernels();
+    raise_on_error(segments_ ? survey_grouped_linear(context, a_, w_, up, *segments_, view, options_, result)
+                             : survey_linear(context, a_, w_, up, view, options_, result));
     std::string lines = result.key.device + "\n" + result.key.types;
     for (const LinearPlan& plan : result.plans) lines.append("\n").append(name(plan));
     return lines;
@@ -121,6 +125,22 @@ class Product {
 
  private:
   Use weight_use() const { return size_of(a_.view.data.dtype) > 1 ? Use::weight_only : Use::weight; }
+
+  TensorView values_at(void* memory) const {
+    return TensorView::contiguous(memory, DType::bf16, a_.view.shape);
+  }
+
+  // Our kernels take MX and NVFP4 activations as the bf16 values that they stand for.
+  Context context_for_our_kernels() {
+    if (small_blocks_) {
+      const Tensor values = copies_.emplace_back(
+          call_.allocate({DType::bf16, a_.view.shape, contiguous_strides(a_.view.shape)}));
+      raise_on_error(dequantize(call_.context(), a_.view, values_at(values.data_ptr())));
+      a_ = values_at(values.data_ptr());
+      prepare_weight_only(values);
+    }
+    return call_.context(segments_ ? 0 : fastest_linear_workspace_size(call_.device(), a_, w_));
+  }
 
   // Prepacks plain weights for the time of the call where that pays, and aligns the rows for those kernels.
   // Experts are too large to copy.
@@ -159,6 +179,7 @@ class Product {
   std::optional<SegmentsView> segments_;
   LinearOptions options_;
   DType out_dtype_;
+  bool small_blocks_ = false;
 };
 
 // The packs stand for the members of FactorArguments and OptionArguments.
@@ -261,6 +282,8 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
+  set_warning_handler(
+      [](const std::string& message) { aoti_torch_warn("linear", "narrowcast", 0, message.c_str()); });
   library.def("prepack(" NC_QUANTIZED_SCHEMA ") -> Tensor");
   library.def("unpack(Tensor bytes, Tensor outline, int scheme) -> Tensor[]");
   library.def("unpack_stacked(Tensor bytes, Tensor shape_tensor, int scheme) -> Tensor[]");

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "matmul/run.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/errors.hpp"
@@ -96,6 +97,7 @@ PYBIND11_MODULE(_native, module) {
                              [](const DeviceFacts& facts) {
                                std::vector<std::string_view> names;
                                raise_on_error(matmul_families(facts, names));
+                               if (matmul::uses_library(facts)) names.insert(names.end() - 1, "library");
                                return names;
                              })
       .def_property_readonly("native_fp8", [](const DeviceFacts& facts) { return name(facts.native_fp8); });

@@ -30,4 +30,12 @@ inline Scheme scheme_of(int64_t code, Number code_max = {}, Number min_scale = {
           .zero_point = nibble(5) != 0};
 }
 
+// The inverse, without the three numbers.
+inline int64_t code_of(const Scheme& scheme) {
+  const auto at = [](auto value, int shift) { return static_cast<int64_t>(value) << shift; };
+  return at(scheme.format, 0) | at(scheme.scale_format, 4) | at(scheme.pow2, 8) |
+         at(scheme.scale_layout, 12) | at(scheme.rounding, 16) | at(scheme.zero_point, 20) |
+         at(scheme.block.rows + 1, 24) | at(scheme.block.columns + 1, 40);
+}
+
 }  // namespace narrowcast::python

@@ -161,6 +161,19 @@ TensorView Call::allocate(const TensorLayout& layout, std::vector<Tensor>& outpu
   return layout.view(get(aoti_torch_get_data_ptr, outputs.emplace_back(allocate(layout))));
 }
 
+MaybeTensor Call::borrow(const TensorView& view) const {
+  if (!view.present()) return std::nullopt;
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+      view.data, view.shape.rank(), view.shape.begin(), view.strides.begin(), 0,
+      torch_dtypes()[static_cast<size_t>(view.dtype)], device_type_, device_index_, &handle));
+  return Tensor(handle);
+}
+
+Device Call::device() const {
+  return device_type_ == aoti_torch_device_type_cpu() ? Device::cpu() : Device::gpu(device_index_);
+}
+
 Context Call::context(size_t workspace_bytes) {
   Context context;
   if (device_type_ == aoti_torch_device_type_cpu()) {

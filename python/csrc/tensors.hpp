@@ -47,6 +47,10 @@ class Call {
   TensorView allocate(const TensorLayout& layout, std::vector<Tensor>& outputs) const;
   Tensor allocate(const TensorLayout& layout) const;
 
+  // A tensor that does not own the view's memory. Absent if the view is.
+  MaybeTensor borrow(const TensorView& view) const;
+
+  Device device() const;
   Context context(size_t workspace_bytes = 0);
 
   // Throws if the operation failed.

@@ -14,17 +14,29 @@ def add_arguments(_: argparse.ArgumentParser) -> None:
     pass
 
 
+def faster_target(card: str, built: list[str]) -> str | None:
+    """What to rebuild for, if a CUDA card runs PTX or misses instructions of its own. `card` is as in sm_89."""
+    number = card.removeprefix("sm_")
+    if int(number) < 89:
+        return None if "sm_80" in built or card in built else number
+    wanted = number if number == "89" else f"{number}a"
+    family = (f"{card[:-1]}{minor}f" for minor in range(int(number[-1]) + 1))
+    return None if {f"sm_{wanted}", *family} & set(built) else wanted
+
+
 def _gpu(index: int) -> str:
     try:
         facts = native.gpu_facts(index)
         families = ", ".join(facts.matmul_families)
     except (RuntimeError, ValueError) as error:
         return str(error)
+    target = native.backend == "cuda" and faster_target(facts.architecture, native.architectures.split())
+    advice = f"; a build with NARROWCAST_ARCHITECTURES={target} would be faster" if target else ""
     return (
         f"{facts.name} ({facts.architecture}), {facts.multiprocessors} multiprocessors, "
         f"waves of {facts.wave_size}, FP8 as {facts.native_fp8}, "
         f"{'dependent' if facts.dependent_launch else 'plain'} launches, "
-        f"matmul families: {families}"
+        f"matmul families: {families}{advice}"
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast._core import ops, tuning_table
+from narrowcast._core.vendor import has_small_blocks
 from narrowcast._core.activation import (
     Activation,
     Gate,
@@ -113,9 +114,9 @@ def survey(a: Factor, weights: Sequence[Weight], out: Tensor, fast_accum: bool) 
 
 def _weight_for(a: Any, w: Weight) -> Weight:
     """Only the weight-only kernels want a weight prepacked."""
-    if isinstance(w, Prepacked) and not (isinstance(a, Tensor) and a.dtype in FLOAT_DTYPES):
-        return w.unpack()
-    return w
+    if not isinstance(w, Prepacked) or (isinstance(a, Tensor) and a.dtype in FLOAT_DTYPES):
+        return w
+    return w if isinstance(a, Quantized) and has_small_blocks(a.scheme) else w.unpack()
 
 
 def _is_brief(w: Operand) -> bool:

@@ -15,6 +15,7 @@ from narrowcast._core.scheme import Scheme, as_scheme, label
 from narrowcast._core.scheme import scheme as changed_scheme
 from narrowcast._functions.operands import ABSENT, Operand, operand_of
 from narrowcast._functions.routing import check_routing
+from narrowcast._layers import fnuz
 from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.holder import WeightHolder, own_copy
 from narrowcast._layers.tuned import has_tuned_plans
@@ -49,6 +50,9 @@ class Projection(WeightHolder):
         if self._buffers["weight_scale"] is None:
             refuse_export()
         return operand_of("w", self._operand_for(x))
+
+    def _input_scale(self, scale: Tensor | None) -> Tensor | None:
+        return fnuz.scale_for(scale) if fnuz.holds(self._buffers["weight_codes"], self.scheme) else scale
 
     def _bias(self) -> Tensor | None:
         """accelerate's hook fetches none, since this module is never called."""
@@ -121,8 +125,8 @@ class Experts(nn.Module):
     def is_tuned(self) -> bool:
         """Whether tuned kernels take both products on this device, and not only the general ones."""
         first = [each._operand() for each in (self.gate, self.up) if each is not None]
-        return has_tuned_plans(first, self.activations) and has_tuned_plans(
-            [self.down._operand()], self.down.activations
+        return has_tuned_plans(first, self.up._held_activations()) and has_tuned_plans(
+            [self.down._operand()], self.down._held_activations()
         )
 
     def forward(
@@ -167,7 +171,8 @@ class Experts(nn.Module):
 
     def _layer_arguments(self, x: Tensor) -> tuple[Any, ...]:
         """The weights, and then LayerArguments of csrc/expert_operators.cpp."""
-        gate, up, down, of = self.gate, self.up, self.down, self.activations
+        gate, up, down = self.gate, self.up, self.down
+        of, down_of = up._held_activations(), down._held_activations()
         return (
             *(ABSENT if gate is None else gate._arguments(x)),
             *up._arguments(x),
@@ -176,10 +181,10 @@ class Experts(nn.Module):
             up._bias(),
             down._bias(),
             -1 if of is None else of._code,
-            -1 if down.activations is None else down.activations._code,
+            -1 if down_of is None else down_of._code,
             *((None, None, None) if of is None else (of.code_max, of.min_scale, of.amax_limit)),
-            self.input_scale,
-            self.down_input_scale,
+            up._input_scale(self.input_scale),
+            down._input_scale(self.down_input_scale),
             activation_code(self.nonlinearity, gated=gate is not None),
             *all_swiglu_numbers(self.nonlinearity),
         )

@@ -1,4 +1,4 @@
-"""Holds a quantized weight: prepacked where that helps, and plain in state dicts and pickles."""
+"""Holds a quantized weight: prepacked or as e4m3fnuz where that helps, and plain in state dicts and pickles."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ from narrowcast._core.layouts import FLOAT_DTYPES
 from narrowcast._core.prepack import Prepacked, prepack, prepacked_from
 from narrowcast._core.quantized import Quantized, assembled
 from narrowcast._core.scheme import Scheme, label
+from narrowcast._layers import fnuz
 from narrowcast._layers.offload import Offload, offload_of
 
 # In the order of a Quantized's parts. They are also the state dict's keys.
@@ -39,6 +40,8 @@ class WeightHolder(nn.Module):
         """`joined` says that another layer holds the rest of the codes' tensor, so they may stay in it."""
         self._odd, self._stacked = weight._odd, weight._stacked
         contents = weight if plain or self.activations is not None else prepack(weight)._contents
+        if converts := not plain and fnuz.suits(weight, self.activations):
+            contents, joined = weight.to_fnuz(), False
         parts: list[Tensor | None]
         if isinstance(contents, Quantized):
             codes, *others = contents._parts()
@@ -51,6 +54,7 @@ class WeightHolder(nn.Module):
         self._brief = (
             weight.offset is None
             and self._offload is None
+            and not converts
             and (parts[1] is None or (weight.zero_point is None and weight.global_scale is None))
         )
         for name, part in zip(_BUFFERS, parts, strict=True):
@@ -62,7 +66,13 @@ class WeightHolder(nn.Module):
             contents = buffers["weight_codes"], buffers["_packed_shape"]
             return prepacked_from(contents, self.scheme, self.dtype, self._stacked)
         parts = [buffers[name] if self._offload is None else self._offload.fetch(name) for name in _PARTS]
-        return assembled(parts, self.scheme, self.dtype, self._odd)
+        of = fnuz.scheme_for(self.scheme) if fnuz.holds(parts[0], self.scheme) else self.scheme
+        return assembled(parts, of, self.dtype, self._odd)
+
+    def _held_activations(self) -> Scheme | None:
+        """In the format that the weight is held in."""
+        of = self.activations
+        return fnuz.scheme_for(of) if of and fnuz.holds(self._buffers["weight_codes"], self.scheme) else of
 
     def _operand_for(self, x: Tensor) -> Quantized | Prepacked:
         """A GPU layer's state dict may have its weight on the CPU, and be given to a layer in two ways."""
@@ -81,7 +91,9 @@ class WeightHolder(nn.Module):
 
     def _unpacked(self) -> Quantized:
         operand = self._operand()
-        return operand.unpack() if isinstance(operand, Prepacked) else operand
+        if isinstance(operand, Prepacked):
+            return operand.unpack()
+        return fnuz.restored(operand, self.scheme) if fnuz.holds(operand.data, self.scheme) else operand
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "WeightHolder":
         def without_casting(tensor: Tensor) -> Tensor:
@@ -154,6 +166,10 @@ class WeightHolder(nn.Module):
         elif self.weight_scale is None:
             # In place, since a captured graph holds the address.
             _overwrite(self.weight_codes, prepack(weight)._arguments()[0])
+        elif fnuz.holds(self.weight_codes, self.scheme):
+            converted = weight.to_fnuz()
+            _overwrite(self.weight_codes, converted.data)
+            _overwrite(self.weight_scale, converted.scale)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

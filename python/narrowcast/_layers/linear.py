@@ -14,6 +14,7 @@ from narrowcast._core.scheme import Scheme, as_scheme, label
 from narrowcast._functions import linear as products
 from narrowcast._functions.linear import linear
 from narrowcast._functions.quantize import quantize
+from narrowcast._layers import fnuz
 from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.holder import WeightHolder, aligned, own_copy
 from narrowcast._layers.hosts import enable_saving, is_conv1d
@@ -88,7 +89,7 @@ class Linear(WeightHolder):
     @property
     def is_tuned(self) -> bool:
         """Whether tuned kernels take this layer on its device, and not only the general ones."""
-        return has_tuned_plans([self._operand()], self.activations)
+        return has_tuned_plans([self._operand()], self._held_activations())
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`bias` stands in for the layer's own."""
@@ -120,7 +121,10 @@ class Linear(WeightHolder):
         buffers: dict[str, Any] = self._buffers
         scale, code = buffers["input_scale"], of._code
         if not (self._brief and of._brief and x.dtype in FLOAT_DTYPES) or products._runs_in_torch(x):
-            return linear(self._quantized(x, of, scale), self._operand_for(x), bias)
+            weight = self._operand_for(x)
+            if weight.scheme.format != self.scheme.format:
+                of, scale = fnuz.scheme_for(of), fnuz.scale_for(scale)
+            return linear(self._quantized(x, of, scale), weight, bias)
         w, w_scale, w_code = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
         if torch.compiler.is_compiling():
             # Two calls, so that a pass can merge the first with what comes before it.
@@ -193,10 +197,11 @@ def float_weight(layer: Any) -> Tensor:
 
 
 def check_schemes(weights: Scheme, activations: Scheme | None) -> None:
-    """Lets `linear` judge the pair, on an empty product."""
+    """Lets `linear` judge the pair, on an empty product. With fp32 scales it refuses MX and NVFP4 activations."""
     if activations is None or torch.compiler.is_compiling():
         return
-    a, w = (Quantized.empty((0, 256), of, device="cpu") for of in (activations, weights))
+    judged = Scheme(activations.format, activations.block, zero_point=activations.zero_point)
+    a, w = (Quantized.empty((0, 256), of, device="cpu") for of in (judged, weights))
     try:
         linear(a, w)
     except ValueError as error:

@@ -176,7 +176,7 @@ def _keep_children(module: nn.Module, blueprint: Blueprint) -> None:
 
 def _input_of(projection: Any, x: Tensor) -> Tensor | Quantized:
     if projection.activations is not None:
-        return quantize(x, projection.activations)
+        return quantize(x, projection._held_activations())
     return x.bfloat16() if x.dtype == torch.float32 else x
 
 

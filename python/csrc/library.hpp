@@ -1,0 +1,16 @@
+// Hands a product with many tokens to torch, on a card whose vendor's library beats our kernels there.
+#pragma once
+
+#include "narrowcast/narrowcast.hpp"
+#include "python/csrc/tensors.hpp"
+
+namespace narrowcast::python {
+
+// Whether both are in MX or NVFP4 blocks, which only a library multiplies as they are.
+bool have_small_blocks(const Factor& a, const Factor& w);
+
+// Returns whether it has written `out`. It leaves any call that `linear` would refuse to `linear`.
+bool multiply_by_library(Call& call, const Factor& a, const Factor& w, const TensorView& out,
+                         const LinearOptions& options);
+
+}  // namespace narrowcast::python
