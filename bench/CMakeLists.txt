@@ -13,9 +13,9 @@ if(NOT NC_BACKEND STREQUAL "none")
 endif()
 install(TARGETS narrowcast-bench)
 
-add_executable(narrowcast-fit-sm90 sm90/fit_costs.cpp)
-narrowcast_configure(narrowcast-fit-sm90)
-target_link_libraries(narrowcast-fit-sm90 PRIVATE narrowcast_bench_options narrowcast_platform)
+add_executable(narrowcast-fit-costs fit_costs.cpp)
+narrowcast_configure(narrowcast-fit-costs)
+target_link_libraries(narrowcast-fit-costs PRIVATE narrowcast_bench_options narrowcast_platform)
 
 if(NARROWCAST_TESTS)
   add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x1000)

@@ -59,5 +59,7 @@ def k_loops(code: str) -> Iterator[list[str]]:
     """The instructions of one turn of each loop that has one barrier, and multiplies."""
     listing = _sass(code) or _amdgcn(code)
     for place, instruction in enumerate(listing):
-        if _BARRIER.search(instruction.text) and any(map(MATRIX.search, turn := _shortest_turn(listing, place))):
+        if _BARRIER.search(instruction.text) and any(
+            map(MATRIX.search, turn := _shortest_turn(listing, place))
+        ):
             yield turn

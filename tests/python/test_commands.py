@@ -24,12 +24,13 @@ def test_info_names_the_build_and_each_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("disabled", "ending"), [("sm90", "matmul families: general"), ("sm9", "can be switched off are: sm90")]
+    ("disabled", "ending"),
+    [("sm90,mma,library", "matmul families: general"), ("sm9", "can be switched off are: sm90 mma library")],
 )
 def test_info_shows_what_is_switched_off(monkeypatch, disabled, ending):
     monkeypatch.setenv("NARROWCAST_DISABLE", disabled)
     lines = subprocess.check_output([sys.executable, "-m", "narrowcast", "info"], text=True).splitlines()
-    assert lines[4].endswith(ending)
+    assert ending in lines[4]
 
 
 @pytest.mark.parametrize(
@@ -138,8 +139,8 @@ def test_verify_finds_faults_in_experts(device, monkeypatch, capsys, only, wrong
 
 @pytest.mark.gpu
 def test_verify_reaches_every_grouped_tile(monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only sm90 has tuned tiles")
+    if "sm90" not in library.native.gpu_facts(0).matmul_families:
+        pytest.skip("these are sm90's tiles")
     plans, force = set(), library.native.force_plan
     monkeypatch.setattr(library.native, "force_plan", lambda plan: (plans.add(plan), force(plan)))
     for scheme in ("fp8_group128 by fp8_block128", "16 bits by prepacked mxfp4"):

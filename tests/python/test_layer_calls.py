@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowcast as nc
 from helpers import assert_same_bytes, randn
+from narrowcast._core.library import native
 
 
 @pytest.fixture(autouse=True)
@@ -161,19 +162,18 @@ def test_a_calls_bias_stands_in_for_the_layers(device, cpu_products, activations
 
 
 @pytest.mark.parametrize(
-    ("weights", "activations", "on_hopper"),
+    ("weights", "activations", "tuned"),
     [
-        ("int4_group128", None, True),
-        ("fp8_token", "fp8_token", True),
-        ("fp8_block128", "fp8_group128", True),
-        (nc.Scheme("int4", (1, 16)), None, False),
-        (nc.Scheme("e4m3fnuz", (1, -1)), nc.Scheme("e4m3fnuz", (1, -1)), False),
+        ("int4_group128", None, {"sm90", "mma"}),
+        ("fp8_token", "fp8_token", {"sm90", "mma"}),
+        ("fp8_block128", "fp8_group128", {"sm90", "mma"}),
+        (nc.Scheme("e5m2", (1, -1)), None, {"mma"}),
+        (nc.Scheme("int4", (1, 16)), None, set()),
     ],
 )
-def test_layers_know_whether_their_kernels_are_tuned(device, weights, activations, on_hopper):
+def test_layers_know_their_kernels(device, weights, activations, tuned):
     weight = nc.quantize(torch.randn(256, 256, device=device), weights)
     experts = nc.Experts(*[nc.stack([weight] * 2)] * 3, activations=activations)
-    is_hopper = (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-    )
-    assert nc.Linear(weight, None, activations).is_tuned == experts.is_tuned == (is_hopper and on_hopper)
+    in_use = native.gpu_facts(0).matmul_families if device.type == "cuda" else []
+    expected = next((each for each in in_use if each in tuned), "general")
+    assert nc.Linear(weight, None, activations).matmul_family == experts.matmul_family == expected

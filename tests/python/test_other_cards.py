@@ -88,7 +88,9 @@ def test_small_blocks_reach_torch_in_the_form_that_it_checks(monkeypatch, no_ref
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", on_meta)
     a, w = nc.quantize(values(2, 100, 256), of), nc.quantize(values(144, 256), of)
     assert vendor.multiply(*vendor_arguments(a, w))
-    assert torch.equal(calls[0][2][0].view(torch.uint8), a.with_layout("tiled_128x4").scale.flatten().view(torch.uint8))
+    assert torch.equal(
+        calls[0][2][0].view(torch.uint8), a.with_layout("tiled_128x4").scale.flatten().view(torch.uint8)
+    )
 
 
 def library_calls():
@@ -98,7 +100,9 @@ def library_calls():
     def count(name, a, w, bias=None, **options):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             y = nc.linear(a, w, bias, **options)
-        counts[name] = sum(each.name in ("aten::mm", "aten::addmm", "aten::_scaled_mm") for each in profile.events())
+        counts[name] = sum(
+            each.name in ("aten::mm", "aten::addmm", "aten::_scaled_mm") for each in profile.events()
+        )
         if not options:
             assert_within_bound(y, a, w.unpack() if isinstance(w, nc.Prepacked) else w, bias)
 
@@ -121,7 +125,9 @@ def library_calls():
 
 def printed_by(code, disabled):
     environment = os.environ | {"NARROWCAST_DISABLE": disabled}
-    code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from test_other_cards import *; {code}"
+    code = (
+        f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from test_other_cards import *; {code}"
+    )
     run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return run.stdout.strip()
@@ -162,7 +168,11 @@ def codes_of(layer):
 
 @pytest.mark.parametrize(
     ("weights", "activations", "static"),
-    [("fp8_token", "fp8_token", False), ("fp8_block128", "fp8_group128", False), ("fp8_tensor", "fp8_tensor", True)],
+    [
+        ("fp8_token", "fp8_token", False),
+        ("fp8_block128", "fp8_group128", False),
+        ("fp8_tensor", "fp8_tensor", True),
+    ],
 )
 def test_fp8_layers_hold_fnuz_on_gfx942_and_save_e4m3(monkeypatch, weights, activations, static):
     x, plain = values(3, 256), list(fp8_layers(weights, activations, static))
@@ -193,7 +203,7 @@ def test_weight_only_layers_keep_e4m3_on_gfx942(monkeypatch):
 
 
 def test_info_names_the_target_that_would_be_faster():
-    default = "sm_80 sm_89 sm_90a sm_100f sm_120f compute_89".split()
+    default = ["sm_80", "sm_89", "sm_90a", "sm_100f", "sm_120f", "compute_89"]
     assert {faster_target(f"sm_{each}", default) for each in (80, 86, 89, 90, 100, 103, 120, 121)} == {None}
     assert faster_target("sm_110", default) == "110a"
     assert faster_target("sm_89", ["sm_80"]) == "89"

@@ -43,6 +43,8 @@ inline void wait_for_inputs(Next /*next*/ = Next::at_once) { simulator::wait_for
 
 template <class T>
 void compute_now(T& /*value*/) {}
+inline uint32_t opaque(uint32_t value) { return value; }
+inline void keep_load_order() {}
 
 inline uint32_t shuffle_xor(uint32_t value, uint32_t lane_mask, Site site = Site::current()) {
   const auto lanes = simulator::exchange({value}, site);

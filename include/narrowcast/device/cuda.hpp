@@ -65,6 +65,15 @@ NC_DEVICE void compute_now(T& value) {
   asm volatile("" : "+l"(value));
 }
 
+// Hides a value's known bits, so that adding a constant to it stays an instruction's offset.
+NC_DEVICE uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// The compiler moves no load past this. Every lane must reach it.
+NC_DEVICE void keep_load_order() { __syncwarp(); }
+
 NC_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
 NC_DEVICE float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
 

@@ -9,7 +9,7 @@
 //   shuffle, ballot                                        likewise
 //   load, store                                            at the type's alignment
 //   shared_memory, load_shared, store_shared               the shared memory that is allocated at launch
-//   compute_now                                            a scheduling hint
+//   compute_now, opaque, keep_load_order                   hints for the compiler
 //   wait_for_inputs                                        before a kernel's first access to global memory
 //   count_bits, divide, reciprocal, clamp, max_magnitudes, widen_fp16, pack_halves
 //   rough_exp2, rough_reciprocal, rough_rsqrt              within 2^-22; subnormals may count as zero

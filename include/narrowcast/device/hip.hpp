@@ -86,6 +86,8 @@ NC_DEVICE void wait_for_inputs(Next /*next*/ = Next::at_once) {}
 
 template <class T>
 NC_DEVICE void compute_now(T& /*value*/) {}
+NC_DEVICE uint32_t opaque(uint32_t value) { return value; }
+NC_DEVICE void keep_load_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // Correctly rounded unless the build asks for fast math, which ours never does.
 NC_DEVICE float divide(float a, float b) { return a / b; }

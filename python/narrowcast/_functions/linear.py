@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from narrowcast._core import ops, tuning_table
-from narrowcast._core.vendor import has_small_blocks
 from narrowcast._core.activation import (
     Activation,
     Gate,
@@ -20,6 +19,7 @@ from narrowcast._core.checks import check_values, mark_written
 from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES
 from narrowcast._core.prepack import Prepacked
 from narrowcast._core.quantized import Quantized
+from narrowcast._core.vendor import has_small_blocks
 from narrowcast._functions.operands import (
     ABSENT,
     Factor,

@@ -18,7 +18,7 @@ from narrowcast._functions.routing import check_routing
 from narrowcast._layers import fnuz
 from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.holder import WeightHolder, own_copy
-from narrowcast._layers.tuned import has_tuned_plans
+from narrowcast._layers.tuned import FAMILIES, family_of
 
 
 class Projection(WeightHolder):
@@ -122,11 +122,13 @@ class Experts(nn.Module):
         )
 
     @property
-    def is_tuned(self) -> bool:
-        """Whether tuned kernels take both products on this device, and not only the general ones."""
+    def matmul_family(self) -> str:
+        """As `Linear.matmul_family`, for the slower of the two products."""
         first = [each._operand() for each in (self.gate, self.up) if each is not None]
-        return has_tuned_plans(first, self.up._held_activations()) and has_tuned_plans(
-            [self.down._operand()], self.down._held_activations()
+        return min(
+            family_of(first, self.up._held_activations()),
+            family_of([self.down._operand()], self.down._held_activations()),
+            key=list(FAMILIES).index,
         )
 
     def forward(

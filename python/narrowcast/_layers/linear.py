@@ -19,7 +19,7 @@ from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.holder import WeightHolder, aligned, own_copy
 from narrowcast._layers.hosts import enable_saving, is_conv1d
 from narrowcast._layers.sharing import SharedInput
-from narrowcast._layers.tuned import has_tuned_plans
+from narrowcast._layers.tuned import family_of
 from narrowcast._layers.weight import tensor_like
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -87,9 +87,9 @@ class Linear(WeightHolder):
         return tensor_like(self._unpacked(), self.input_order)
 
     @property
-    def is_tuned(self) -> bool:
-        """Whether tuned kernels take this layer on its device, and not only the general ones."""
-        return has_tuned_plans([self._operand()], self._held_activations())
+    def matmul_family(self) -> str:
+        """The kernels that take this layer on its device: "sm90", "mma", or the slow "general"."""
+        return family_of([self._operand()], self._held_activations())
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`bias` stands in for the layer's own."""

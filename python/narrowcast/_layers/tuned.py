@@ -11,13 +11,15 @@ from narrowcast._functions.quantize import quantize
 from narrowcast._functions.routing import sort_by_expert
 
 _ROWS = 256
+# From slow to fast, with the names of their plans.
+FAMILIES = {"general": ("portable",), "mma": ("mma",), "sm90": ("narrow", "wide")}
 
 
-def has_tuned_plans(weights: Sequence[Weight], activations: Scheme | None) -> bool:
+def family_of(weights: Sequence[Weight], activations: Scheme | None) -> str:
     """`weights` are one, or a gate's and up's. Those of experts are [E, N, K]."""
     (*experts, n, k), device = weights[0].shape, weights[0].device
     if device.type != "cuda":
-        return False
+        return "general"
     x = torch.zeros(_ROWS, k, dtype=torch.bfloat16, device=device)
     a, out = x if activations is None else quantize(x, activations), x.new_empty(_ROWS, n)
     if experts:
@@ -25,4 +27,6 @@ def has_tuned_plans(weights: Sequence[Weight], activations: Scheme | None) -> bo
         plans = grouped.survey(a, weights, segments, out, False)[2]
     else:
         plans = linear.survey(a, weights, out, False)[2]
-    return any(not plan.startswith("portable") for plan in plans)
+    return next(
+        (name for name, kernels in FAMILIES.items() if plans and plans[0].startswith(kernels)), "general"
+    )

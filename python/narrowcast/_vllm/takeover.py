@@ -5,6 +5,7 @@ import functools
 import hashlib
 from typing import Any
 
+import torch
 from torch import nn
 
 import narrowcast as nc
@@ -44,11 +45,18 @@ def _take(layer: Any, also_untuned: bool) -> None:
     make = functools.partial(methods.read_linear if is_linear else methods.read_experts, format)
     ours: list[Any] = make(layer)
     # A CPU has no tuned kernels, and the plug-in runs there for tests alone.
-    if not (also_untuned or next(ours[0].buffers()).is_cpu or all(each.is_tuned for each in ours)):
-        raise UnfitError(f"narrowcast has no tuned kernel for {_label(ours[0])} on this card")
+    if not (also_untuned or next(ours[0].buffers()).is_cpu or all(map(_is_faster, ours))):
+        raise UnfitError(f"narrowcast has no faster kernel for {_label(ours[0])} on this card")
     method = methods.LinearMethod(make) if is_linear else methods.ExpertsMethod(make, layer)
     internals.replace_method(layer, method)
     method.hold(layer, ours)
+
+
+def _is_faster(layer: nc.Linear | nc.Experts) -> bool:
+    """Our mma family competes with Marlin. For other products vLLM has kernels that are tuned for each card."""
+    if (family := layer.matmul_family) == "mma":
+        return layer.activations is None and torch.version.hip is None
+    return family == "sm90"
 
 
 def _label(layer: nc.Linear | nc.Experts) -> str:

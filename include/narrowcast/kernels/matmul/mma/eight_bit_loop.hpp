@@ -63,12 +63,10 @@ class EightBitLoop {
       Codes w[C::kAcross][2];
       NC_UNROLL
       for (int j = 0; j < C::kAcross; ++j) Weights::load(stage + kCodesAt, C::channel(j), part, w[j]);
-      NC_UNROLL
-      for (int i = 0; i < C::kDown; ++i) {
-        const Codes tokens = Tokens::load(stage, C::token(i), part);
+      Tokens::for_each_down(stage, part, [&](int i, const Codes& tokens) {
         NC_UNROLL
         for (int j = 0; j < C::kAcross; ++j) Atom::multiply(sums[i][j], w[j], tokens);
-      }
+      });
     }
   }
 
@@ -115,13 +113,12 @@ class EightBitLoop {
       for (int odd = 0; odd < 2; ++odd) w[j][odd] = as<T>(codes[odd], half);
       if constexpr (kIntegers) Atom::multiply(partial.of_channels[j], w[j], ones[0]);
     }
-    NC_UNROLL
-    for (int i = 0; i < C::kDown; ++i) {
-      const Values tokens = as<T>(Tokens::load(stage, C::token(i), part), half);
+    Tokens::for_each_down(stage, part, [&](int i, const Codes& codes) {
+      const Values tokens = as<T>(codes, half);
       if constexpr (kIntegers) Atom::multiply(partial.of_tokens[i], ones, tokens);
       NC_UNROLL
       for (int j = 0; j < C::kAcross; ++j) Atom::multiply(partial.products[i][j], w[j], tokens);
-    }
+    });
   }
 
   template <DType T>

@@ -33,18 +33,19 @@ class StagedRows {
  public:
   // first_byte(row) is where a row begins in global memory. Those from `live_rows` on are not read.
   template <class FirstByte>
-  NC_DEVICE StagedRows(const Work& work, uint32_t live_rows, FirstByte first_byte) {
+  NC_DEVICE StagedRows(const Work& work, uint32_t live_rows, FirstByte first_byte)
+      : end_column_(work.end_for(vector() * (16 / kSize))),
+        live_copies_(live_rows >= Rows ? kCopies : (live_rows + kRowsAtOnce - 1 - row(0)) / kRowsAtOnce) {
     NC_UNROLL
-    for (int i = 0; i < kCopies; ++i) {
+    for (int i = 0; i < kCopies; ++i)
       from_[i] = first_byte(formats::smaller(row(i), Rows - 1)) + (work.first_column * kSize + 16 * vector());
-      end_column_[i] = live_rows >= Rows || row(i) < live_rows ? work.end_for(vector() * (16 / kSize)) : 0;
-    }
   }
 
   NC_DEVICE void start(std::byte* rows, uint32_t column) {
+    const int live = column < end_column_ ? live_copies_ : 0;
     NC_UNROLL
     for (int i = 0; i < kCopies; ++i) {
-      if (is_staged(i)) copies_[i].start(rows + place(i, vector()), from_[i], column < end_column_[i]);
+      if (is_staged(i)) copies_[i].start(rows + place(i, vector()), from_[i], i < live);
       from_[i] += kRowBytes;
     }
   }
@@ -95,6 +96,34 @@ class StagedRows {
     }
   }
 
+  // Calls use(down, fragment) with the tokens of each of the wave's products.
+  template <class Use>
+  static NC_DEVICE void for_each_down(const std::byte* rows, int part, Use use) {
+    if constexpr (C::kPtx && C::kDown % 2 == 0) {
+      // The assembler keeps all of a wave's tokens in registers. These loads let it keep one instruction's K.
+      const uint32_t lane = device::lane_index();
+      const uint32_t first = device::opaque(C::token(static_cast<int>(lane / 16)) * kRowBytes +
+                                            in_slice(lane % 8, 0, lane / 8 % 2));
+      NC_UNROLL
+      for (int down = 0; down < C::kDown; down += 2) {
+        Fragment pair[2];
+        NC_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          const device::Words<4> words =
+              Atom::load_matrices(rows + (first ^ (part % 2 * 64 + i * 32)) +
+                                  (down * C::kTokens / C::kDown * kRowBytes + part / 2 * 128));
+          NC_UNROLL
+          for (int j = 0; j < 4; ++j) pair[j / 2].quarter[0].word[2 * i + j % 2] = words.word[j];
+        }
+        use(down, pair[0]);
+        use(down + 1, pair[1]);
+      }
+    } else {
+      NC_UNROLL
+      for (int down = 0; down < C::kDown; ++down) use(down, load(rows, C::token(down), part));
+    }
+  }
+
  private:
   static NC_DEVICE uint32_t vector() { return device::thread_index() % kVectors; }
   static NC_DEVICE uint32_t row(int copy) { return copy * kRowsAtOnce + device::thread_index() / kVectors; }
@@ -111,7 +140,8 @@ class StagedRows {
     return part / 2 * 128 + swizzled<kRowBytes>(line, first + part % 2 * 4 + quarter);
   }
 
-  uint32_t end_column_[kCopies];
+  uint32_t end_column_;
+  int live_copies_;
   const std::byte* from_[kCopies];
   C::Copy copies_[kCopies];
 };

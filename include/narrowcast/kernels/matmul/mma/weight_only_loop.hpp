@@ -108,15 +108,15 @@ class WeightOnlyLoop {
     NC_UNROLL
     for (int part = 0; part < int{Codes::kColumns / 32}; ++part) {
       const int column = static_cast<int>(first_column) + 32 * part;
+      // With so many sums, the next part's loads would spill if they moved up.
+      if constexpr (sizeof(sums) >= 128 * sizeof(float)) device::keep_load_order();
       Values w[C::kAcross][2];
       NC_UNROLL
       for (int j = 0; j < C::kAcross; ++j) decode<M>(codes[j], scales[j], part, column, w[j]);
-      NC_UNROLL
-      for (int i = 0; i < C::kDown; ++i) {
-        const Values tokens = Tokens::load(stage, C::token(i), column / 32);
+      Tokens::for_each_down(stage, column / 32, [&](int i, const Values& tokens) {
         NC_UNROLL
         for (int j = 0; j < C::kAcross; ++j) Atom::multiply(sums[i][j], w[j], tokens);
-      }
+      });
     }
   }
 
