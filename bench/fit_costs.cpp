@@ -60,13 +60,14 @@ struct Mma {
   static constexpr const matmul::Family& kFamily = matmul::mma::kFamily;
   static constexpr auto kCostsFor = matmul::mma::costs_for;
   static constexpr std::array kFields{NC_FIELD(start),
-                                      NC_FIELD(block),
+                                      NC_FIELD(round),
                                       NC_FIELD(epilogue_by_area),
-                                      NC_FIELD(step_by_area),
-                                      NC_FIELD(step_by_channels),
+                                      NC_FIELD(step),
+                                      NC_FIELD(step_by_products),
+                                      NC_FIELD(step_by_weights),
                                       NC_FIELD(step_by_kilobytes),
-                                      NC_FIELD(step_latency),
-                                      NC_FIELD(barrier),
+                                      NC_FIELD(unhidden_waves),
+                                      NC_FIELD(bytes_per_microsecond),
                                       NC_FIELD(reduction),
                                       NC_FIELD(reduction_by_megabytes)};
 };

@@ -12,36 +12,64 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-# Kernels' names give a format by its number in the C++ enumeration.
-_SCHEME_HEADER = (Path(__file__).parents[1] / "include/narrowcast/scheme.hpp").read_text(encoding="utf-8")
-FORMATS = re.findall(r"\w+", re.findall(r"enum class Format : \w+ {(.*)}", _SCHEME_HEADER)[0])
+from k_loops import MATRIX, k_loops
+
+
+def enumerators(header: str, name: str) -> list[str]:
+    """Kernels' names give these by their numbers."""
+    text = (Path(__file__).parents[1] / "include/narrowcast" / header).read_text(encoding="utf-8")
+    body = re.findall(rf"enum class {name} : \w+ {{(.*?)}}", text, re.DOTALL)[0]
+    return re.findall(r"\w+", re.sub("//.*", "", body))
+
+
+FORMATS = enumerators("scheme.hpp", "Format")
+DTYPES = enumerators("tensor.hpp", "DType")
+LOOPS = enumerators("kernels/matmul/mma/arguments.hpp", "Loop")
 
 # For each target and format, the instructions that encode and decode it.
 _PTX_FP8 = {"e4m3": (r"F2FP\.SATFINITE\.E4M3", r"F2FP\.F16\.E4M3")}
 _PTX_FP4 = {"e2m1": (r"F2FP\.SATFINITE\.E2M1", r"F2FP\.F16\.E2M1")}
 _AMD_FP8 = ("v_cvt_pk_fp8_f32", "v_cvt_pk_f32_fp8")
+# A family target, such as sm_120f, is listed without its letter.
+_BLACKWELL = ("sm_100", "sm_100a", "sm_103a", "sm_120", "sm_120a", "sm_121a")
 NATIVE: dict[str, dict[str, tuple[str, str]]] = {
     "sm_80": {},
     "sm_89": _PTX_FP8,
     "sm_90a": _PTX_FP8,
-    "sm_100a": _PTX_FP8 | _PTX_FP4,
-    "sm_120a": _PTX_FP8 | _PTX_FP4,
+    **dict.fromkeys(_BLACKWELL, _PTX_FP8 | _PTX_FP4),
     "gfx90a": {},
     "gfx942": {"e4m3fnuz": _AMD_FP8},
     "gfx950": {"e4m3": _AMD_FP8, "e2m1": ("v_cvt_scalef32_pk_fp4_f32", "v_cvt_scalef32_pk_f32_fp4")},
+    "gfx1100": {},
     "gfx1201": {"e4m3": _AMD_FP8},
 }
 
 
-# For each target, the general matmul's instructions for int8, FP8 and 16-bit values.
-_CDNA3 = ("v_mfma_i32", r"v_mfma_f32_\w+_fp8_fp8", r"v_mfma_f32_\w+bf16")
-MATRIX: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys(("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"), ("IMMA", None, "HMMA")),
-    "gfx90a": ("v_mfma_i32", None, r"v_mfma_f32_\w+bf16"),
-    "gfx942": _CDNA3,
-    "gfx950": _CDNA3,
-    "gfx1201": (None, None, None),
+class Unit(NamedTuple):
+    """A target's matrix instructions, and what the mma family may spend around them."""
+
+    int8: str
+    fp8: str | None  # if it is absent, FP8 is widened to fp16
+    halves: str
+    # The other instructions in a wave's step of K: for int8 sums, scaled sums and weight-only products.
+    budgets: tuple[int, int, int]
+
+
+_MFMA = "v_mfma_i32", r"v_mfma_f32_\w+_[bf][pf]8", r"v_mfma_f32_\w+f16"
+_WMMA = "v_wmma_i32", r"v_wmma_f32_\w+_[bf][pf]8", r"v_wmma_f32_\w+f16"
+# Widening e4m3 sets the budgets of scaled sums, and on AMD, which has no packed bf16, rounding sets the last.
+UNITS = {
+    "sm_80": Unit("IMMA", None, "HMMA", (110, 1200, 520)),
+    "sm_89": Unit("IMMA", "QMMA", "HMMA", (110, 400, 460)),
+    **dict.fromkeys(("sm_90a", *_BLACKWELL[:3]), Unit("IMMA", None, "HMMA", (140, 560, 480))),
+    **dict.fromkeys(_BLACKWELL[3:], Unit("IMMA", "QMMA", "HMMA", (140, 400, 480))),
+    "gfx90a": Unit(_MFMA[0], None, _MFMA[2], (120, 1060, 850)),
+    "gfx942": Unit(*_MFMA, (120, 1060, 850)),
+    "gfx950": Unit(*_MFMA, (120, 350, 850)),
+    "gfx1100": Unit(_WMMA[0], None, _WMMA[2], (150, 2600, 1800)),
+    "gfx1201": Unit(*_WMMA, (130, 440, 1000)),
 }
 
 WIDE_LOAD = r"LDG\.E\.128|global_load_(dwordx4|b128)"
@@ -96,25 +124,56 @@ def matmul_faults(kernel: Kernel) -> Iterator[str]:
         if not products or 4 * sum("gsb0" in product for product in products) > len(products):
             yield "has no wgmma, or waits for each one"
     elif mma_type := re.search(r"general_linear<\([\w:]+\)(\d)", kernel.name):
-        wanted = MATRIX[kernel.target][int(mma_type[1])]
-        if wanted and not re.search(wanted, kernel.code):
+        # It widens FP8 on NVIDIA, and leaves WMMA alone.
+        unit = UNITS[kernel.target]
+        wanted = (unit.int8, unit.fp8 if "gfx" in kernel.target else None, unit.halves)[int(mma_type[1])]
+        if wanted and "wmma" not in wanted and not re.search(wanted, kernel.code):
             yield f"has no {wanted}"
+
+
+def mma_faults(kernel: Kernel, loop: str, dtype: str) -> Iterator[str]:
+    unit = UNITS[kernel.target]
+    wanted = unit.int8 if dtype == "int8" else unit.halves
+    # gfx942's FP8 instructions mean e4m3fnuz, and no others do.
+    if dtype.startswith("e") and (dtype == "e4m3fnuz") == (kernel.target == "gfx942"):
+        wanted = unit.fp8 or wanted
+    elif dtype == "e4m3fnuz":
+        return
+    turns = list(k_loops(kernel.code))
+    if not turns:
+        yield "has no loop with one barrier and matrix instructions"
+    budget = unit.budgets[LOOPS.index(loop)]
+    for turn in turns:
+        if not any(re.search(wanted, each) for each in turn):
+            yield f"has no {wanted} in its K loop"
+        if (others := sum(not MATRIX.search(each) for each in turn)) > budget:
+            yield f"has {others} other instructions in its K loop, and may have {budget}"
+    on_amd = kernel.target.startswith("gfx")
+    for access in (WIDE_LOAD, r"ds_(read|load)_b128") if on_amd else (r"LDGSTS\S*\.128", "LDSM"):
+        if not re.search(access, kernel.code):
+            yield f"has no {access}"
 
 
 def faults(kernel: Kernel) -> Iterator[str]:
     def has(pattern: str) -> bool:
         return re.search(pattern, kernel.code) is not None
 
+    variant = re.search(r"mma::Variant<\([\w:]+\)(\d+), \([\w:]+\)(\d+)", kernel.name)
+    if variant and not has(r"\bBAR\.|s_barrier"):
+        return  # this target's policy has no such shape
     if kernel.scratch_bytes:
         yield "spills, or uses scratch memory"
-    if kernel.target in ("sm_90a", "sm_100a", "sm_120a"):
+    if kernel.target in ("sm_90a", *_BLACKWELL):
         first = re.search(r"\b(ACQBULK|LDG|STG|LD|ST|LDGSTS|UTMALDG|UTMASTG|UBLKCP)\b", kernel.code)
         if first is None or first[1] != "ACQBULK":
             yield "touches global memory before the dependent-launch wait"
     if kernel.target == "gfx950" and has(r"v_pk_fma_f32 .*op_sel:\[0,1,0\]"):
         yield "has a packed FMA of a form that is reported to fail on this chip"
 
-    if re.search("kernels::(sm90::|general::|prepack_weight)", kernel.name):
+    if variant:
+        yield from mma_faults(kernel, LOOPS[int(variant[1])], DTYPES[int(variant[2])])
+        return
+    if re.search("kernels::(sm90::|general::|prepack_weight|expand_weight|mma::reduce_splits)", kernel.name):
         yield from matmul_faults(kernel)
         return
     if re.search("kernels::(route_tokens|sort_slots|spread_tokens|combine_rows)", kernel.name):

@@ -1,4 +1,4 @@
-"""Finds the loops of a disassembled kernel that hold matrix instructions, and what each turn of them costs."""
+"""Finds the loops of a disassembled kernel that hold matrix instructions."""
 
 import dataclasses
 import heapq

@@ -282,8 +282,6 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowcast, library) {
-  set_warning_handler(
-      [](const std::string& message) { aoti_torch_warn("linear", "narrowcast", 0, message.c_str()); });
   library.def("prepack(" NC_QUANTIZED_SCHEMA ") -> Tensor");
   library.def("unpack(Tensor bytes, Tensor outline, int scheme) -> Tensor[]");
   library.def("unpack_stacked(Tensor bytes, Tensor shape_tensor, int scheme) -> Tensor[]");

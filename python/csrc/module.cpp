@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -32,6 +33,13 @@ DeviceFacts device_facts(int index) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  set_warning_handler([](const std::string& message) {
+    // torch's operators run without the GIL.
+    const py::gil_scoped_acquire gil;
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) == 0) return;
+    PyErr_Clear();
+    throw std::runtime_error(message);
+  });
   const BuildInfo build = build_info();
   module.attr("version") = build.version;
   module.attr("backend") = build.backend;

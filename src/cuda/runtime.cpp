@@ -79,9 +79,16 @@ Status query_facts(int device, DeviceFacts& facts) {
 Status allow_shared_memory(const LaunchRequest& request) {
   thread_local std::set<std::pair<int, const void*>> allowed;
   if (request.shared_bytes == 0 || allowed.contains({request.device, request.kernel})) return {};
-  NC_RETURN_IF_ERROR(check(cudaFuncSetAttribute(request.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                static_cast<int>(request.shared_bytes)),
-                           "asking for shared memory"));
+  // A kernel's launches may differ in size, so it is allowed all that a block can have.
+  int most = 0;
+  cudaFuncAttributes kernel{};
+  const char* doing = "asking for shared memory";
+  NC_RETURN_IF_ERROR(
+      check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, request.device), doing));
+  NC_RETURN_IF_ERROR(check(cudaFuncGetAttributes(&kernel, request.kernel), doing));
+  most -= static_cast<int>(kernel.sharedSizeBytes);
+  NC_RETURN_IF_ERROR(
+      check(cudaFuncSetAttribute(request.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), doing));
   allowed.emplace(request.device, request.kernel);
   return {};
 }

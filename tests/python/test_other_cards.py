@@ -56,7 +56,8 @@ def no_refusals(monkeypatch):
 def test_the_library_keeps_torchs_settings(no_refusals):
     settings = torch.backends.cuda.matmul
     x, w, bias = values(2, 3, 64), values(16, 64), values(16)
-    assert torch.ops.narrowcast.by_vendor(*(arguments := vendor_arguments(x, w, bias)))
+    arguments = vendor_arguments(x, w, bias)
+    assert torch.ops.narrowcast.by_vendor(*arguments)
     assert_within_bound(arguments[0], x, w, bias)
     assert settings.allow_bf16_reduced_precision_reduction
 

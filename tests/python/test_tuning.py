@@ -231,10 +231,9 @@ def test_a_layer_of_experts_follows_the_tuners_key(table):
         *(nc.quantize(torch.randn(4, *each, device="cuda"), of) for each in shapes), activations=of
     )
     call = randn(16, 4096, device="cuda"), *nc.route(randn(16, 4, device="cuda"), 2)
-    results = []
-    for plan in trial.plans:
+    for plan in (trial.plans[0], trial.plans[-1]):
         table.write_text(text_of(entry(32, 32, plan, device=trial.device, types=trial.types, n=256, k=4096)))
         nc.load_tuning(table)
-        results.append(layer(*call))
-    # Plans add in different orders.
-    assert not all(torch.equal(each, results[0]) for each in results)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            layer(*call).cpu()
+        assert any("general_linear" in each.name for each in profile.events()) == plan.startswith("portable")

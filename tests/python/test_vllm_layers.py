@@ -233,14 +233,14 @@ def test_the_compile_cache_has_a_key_for_each_choice_of_layers(tmp_path):
 
 
 @pytest.mark.gpu
-def test_layers_with_no_tuned_kernel_stay_with_vllm(tmp_path, capsys):
+def test_layers_with_no_faster_kernel_stay_with_vllm(tmp_path, capsys):
     folder, disabled = checkpoint(tmp_path, "fp8 per row"), {"NARROWCAST_DISABLE": "sm90"}
     for value, expected in (
         ("1", "runs no layers; vLLM keeps 8 linear layers (narrowcast has no"),
         ("all", "runs 8"),
     ):
         in_process(loaded, folder, {}, environment=disabled | {"NARROWCAST_VLLM": value})
-        assert reports(capsys)[0].startswith(expected)
+        assert reports(capsys)[-1].startswith(expected)
 
 
 def load_after_a_move(folder):

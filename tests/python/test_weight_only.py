@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import narrowcast as nc
 from helpers import assert_same_bytes, assert_same_quantized, assert_within_weight_only_bound, randn, values
+from narrowcast._core.library import native
 
 pytestmark = pytest.mark.usefixtures("cpu_products")
 
@@ -157,6 +158,9 @@ def test_no_copy_of_the_weight_and_the_same_bytes_each_time(m):
         again = nc.linear(x, form)
         assert torch.cuda.memory_allocated() - before == again.nbytes
         allowed = 1.02 * w.data.nbytes if form is w and m > 128 else 0  # its codes, prepacked for the call
+        if "sm90" not in native.gpu_facts(0).matmul_families:
+            # The sums of eight splits of a gated product, or a piece in 16 bits for the library.
+            allowed += max(min(32 * again.nbytes + 512, 2**25), 2 * w.data.nbytes)
         assert torch.cuda.max_memory_allocated() - before <= again.nbytes + allowed
         assert all(torch.equal(nc.linear(x, form), first) for _ in range(100))
         del again

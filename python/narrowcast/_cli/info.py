@@ -15,7 +15,7 @@ def add_arguments(_: argparse.ArgumentParser) -> None:
 
 
 def faster_target(card: str, built: list[str]) -> str | None:
-    """What to rebuild for, if a CUDA card runs PTX or misses instructions of its own. `card` is as in sm_89."""
+    """What to rebuild for, if a card such as sm_89 runs PTX or misses instructions of its own."""
     number = card.removeprefix("sm_")
     if int(number) < 89:
         return None if "sm_80" in built or card in built else number

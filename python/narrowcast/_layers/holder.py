@@ -1,4 +1,4 @@
-"""Holds a quantized weight: prepacked or as e4m3fnuz where that helps, and plain in state dicts and pickles."""
+"""Holds a quantized weight: in the form that suits its device, and plain in state dicts and pickles."""
 
 from collections.abc import Callable
 from typing import Any

@@ -197,7 +197,7 @@ def float_weight(layer: Any) -> Tensor:
 
 
 def check_schemes(weights: Scheme, activations: Scheme | None) -> None:
-    """Lets `linear` judge the pair, on an empty product. With fp32 scales it refuses MX and NVFP4 activations."""
+    """Lets `linear` judge the pair, on an empty product. With fp32 scales it refuses small blocks."""
     if activations is None or torch.compiler.is_compiling():
         return
     judged = Scheme(activations.format, activations.block, zero_point=activations.zero_point)

@@ -53,7 +53,7 @@ def _take(layer: Any, also_untuned: bool) -> None:
 
 
 def _is_faster(layer: nc.Linear | nc.Experts) -> bool:
-    """Our mma family competes with Marlin. For other products vLLM has kernels that are tuned for each card."""
+    """Our mma family competes with Marlin. vLLM tunes its other kernels for each card."""
     if (family := layer.matmul_family) == "mma":
         return layer.activations is None and torch.version.hip is None
     return family == "sm90"

@@ -66,6 +66,8 @@ const char* misfit(const problem::Linear& problem, const DeviceFacts& facts) {
   return nullptr;
 }
 
+}  // namespace
+
 Kind kind_of(const problem::Linear& problem) {
   const Operand& a = problem.a;
   if (!a.quantized()) return {Loop::weight_only, a.values, decoding_of(problem.w[0])};
@@ -73,8 +75,6 @@ Kind kind_of(const problem::Linear& problem) {
                      problem.k < kInt32Columns;
   return {whole ? Loop::int32 : Loop::scaled, formats::storage_dtype(a.format)};
 }
-
-}  // namespace
 
 MatrixUnit matrix_unit_of(const DeviceFacts& facts) {
   const std::string_view target = facts.architecture;

@@ -6,34 +6,48 @@
 namespace narrowcast::matmul::mma {
 namespace {
 
-// Each multiprocessor's share of memory's bandwidth, which differs little between cards.
-constexpr double kBytesPerMicrosecond = 22e3;
+constexpr double kSchedulers = 4;  // in a multiprocessor
 
-constexpr Costs kEightBit{.start = 2,
-                          .block = 0.2,
-                          .epilogue_by_area = 1,
-                          .step_by_area = 0.2,
-                          .step_by_channels = 0,
-                          .step_by_kilobytes = 0.01,
-                          .step_latency = 0.7,
-                          .barrier = 0.05,
-                          .reduction = 1.8,
-                          .reduction_by_megabytes = 0.4};
-constexpr Costs kWeightOnly{.start = 2,
-                            .block = 0.2,
-                            .epilogue_by_area = 1,
-                            .step_by_area = 0.4,
-                            .step_by_channels = 0.07,
-                            .step_by_kilobytes = 0.01,
-                            .step_latency = 0.7,
-                            .barrier = 0.05,
-                            .reduction = 1.8,
-                            .reduction_by_megabytes = 0.4};
+constexpr Costs kInt32{.start = 2.03,
+                       .round = 0.885,
+                       .epilogue_by_area = 2.56,
+                       .step = 0.069,
+                       .step_by_products = 0.009,
+                       .step_by_weights = 0.028,
+                       .step_by_kilobytes = 0.005,
+                       .unhidden_waves = 1.32,
+                       .bytes_per_microsecond = 2.33e4,
+                       .reduction = 1.68,
+                       .reduction_by_megabytes = 0.355};
+constexpr Costs kScaled{.start = 1.75,
+                        .round = 2.38,
+                        .epilogue_by_area = 2.28,
+                        .step = 0.151,
+                        .step_by_products = 0.204,
+                        .step_by_weights = 0,
+                        .step_by_kilobytes = 0,
+                        .unhidden_waves = 0.231,
+                        .bytes_per_microsecond = 2.42e4,
+                        .reduction = 2.22,
+                        .reduction_by_megabytes = 0.322};
+constexpr Costs kWeightOnly{.start = 1.62,
+                            .round = 2.29,
+                            .epilogue_by_area = 0.7,
+                            .step = 0.039,
+                            .step_by_products = 0.087,
+                            .step_by_weights = 0.066,
+                            .step_by_kilobytes = 0.003,
+                            .unhidden_waves = 0.854,
+                            .bytes_per_microsecond = 2.16e4,
+                            .reduction = 1.33,
+                            .reduction_by_megabytes = 0.317};
 
 }  // namespace
 
 const Costs& costs_for(const problem::Linear& problem) {
-  return problem.a.quantized() ? kEightBit : kWeightOnly;
+  const Loop loop = kind_of(problem).loop;
+  if (loop == Loop::weight_only) return kWeightOnly;
+  return loop == Loop::int32 ? kInt32 : kScaled;
 }
 
 double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,
@@ -42,32 +56,28 @@ double microseconds(const problem::Linear& problem, const Candidate& candidate, 
   const Shape shape = instance.shape_on(matrix_unit_of(facts));
   const int splits = candidate.plan.cluster;
   const ExpectedTiles tiles(problem, candidate.plan, routing);
-  const double blocks =
-      std::ceil(tiles.count * splits / facts.multiprocessors);  // on the busiest multiprocessor
+  const double blocks = std::ceil(tiles.count * splits / facts.multiprocessors);  // on the busiest one
   const size_t fit = facts.shared_bytes_per_multiprocessor / (shared_bytes_of(instance.kind, shape) + 1024);
-  const double resident = std::min<double>(blocks, std::clamp<size_t>(fit, 1, shape.resident));
+  const double rounds = std::ceil(blocks / static_cast<double>(std::clamp<size_t>(fit, 1, shape.resident)));
 
-  const double columns = split_columns(problem, shape, splits);
-  const double steps = columns / shape.step_columns();
   const double weight_bytes = problem.w[0].bits() / 8.0;
   const double kilobytes =
-      columns * (tiles.rows * problem.a.bits() / 8 + shape.channels * weight_bytes) / 1024;
-  const double channels = shape.channels / 128.0;
-  const double tokens = shape.tokens;
-  const double work = columns / 64 * channels * tokens *
-                          (costs.step_by_area / 128 + costs.step_by_channels / shape.wave_tokens) +
-                      kilobytes * costs.step_by_kilobytes;
-  const double busy = blocks * (work + steps * costs.barrier / resident);
-  const double waiting = std::ceil(blocks / resident) * steps * costs.step_latency / (shape.stages - 1);
+      shape.step_columns() * (shape.tokens * problem.a.bits() / 8.0 + shape.channels * weight_bytes) / 1024;
+  const double weights = shape.wave_channels * shape.slice_columns / 2048.0;
+  const double step = costs.step +
+                      weights * (costs.step_by_weights + costs.step_by_products * shape.wave_tokens / 32) +
+                      costs.step_by_kilobytes * kilobytes / shape.waves();
+  const double steps = static_cast<double>(split_columns(problem, shape, splits)) / shape.step_columns();
+  const double busy = steps * step * (blocks * shape.waves() / kSchedulers + rounds * costs.unhidden_waves);
   const double memory = tiles.matrices * problem.projections() * problem.n * problem.k * weight_bytes /
-                        (kBytesPerMicrosecond * facts.multiprocessors);
-  // The three overlap, but never wholly.
-  const auto fourth = [](double time) { return time * time * time * time; };
-  const double main_loop = std::sqrt(std::sqrt(fourth(busy) + fourth(waiting) + fourth(memory)));
-  const double ends = blocks * (costs.block + costs.epilogue_by_area * channels * tiles.rows / 128);
-  const double reduction =
-      costs.reduction + costs.reduction_by_megabytes * static_cast<double>(candidate.workspace) / 1e6;
-  return costs.start + main_loop + ends + (splits > 1 ? reduction : 0);
+                        (costs.bytes_per_microsecond * facts.multiprocessors);
+  // The two overlap, but never wholly.
+  const double main_loop = std::sqrt(std::hypot(busy * busy, memory * memory));
+
+  const double area = shape.channels * tiles.rows / (128 * 128) * std::sqrt(shape.slices);
+  const double megabytes = static_cast<double>(candidate.workspace) / 1e6;
+  const double reduction = splits > 1 ? costs.reduction + costs.reduction_by_megabytes * megabytes : 0;
+  return costs.start + main_loop + rounds * costs.round + blocks * area * costs.epilogue_by_area + reduction;
 }
 
 }  // namespace narrowcast::matmul::mma

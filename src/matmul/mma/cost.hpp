@@ -1,4 +1,4 @@
-// How long an mma plan takes.
+// The mma family's cost model. bench/fit_costs.cpp fits its constants to measured times.
 #pragma once
 
 #include "matmul/expected_tiles.hpp"
@@ -6,20 +6,23 @@
 
 namespace narrowcast::matmul::mma {
 
-// In microseconds, unless a name says otherwise. An area is 128 x 128 values, and a step 64 columns of K.
+// Microseconds on an H100, unless stated.
 struct Costs {
-  double start;              // once for a launch
-  double block;              // for each block that a multiprocessor runs
-  double epilogue_by_area;   // likewise
-  double step_by_area;       // multiplying
-  double step_by_channels;   // decoding 128 of them, for each row of waves
-  double step_by_kilobytes;  // from L2
-  double step_latency;       // of a copy, which the stages and resident blocks share
-  double barrier;            // in each step, unless another block fills the wait
-  double reduction;          // the launch that adds the splits
-  double reduction_by_megabytes;
+  double start = 0;
+  double round = 0;             // the first copy and last store of the blocks that are resident together
+  double epilogue_by_area = 0;  // for 128 x 128 values
+  double step = 0;              // a wave's step takes this, and the next three
+  double step_by_products = 0;  // for 2^16 of them
+  double step_by_weights = 0;   // for 2^11
+  double step_by_kilobytes = 0;
+  double unhidden_waves = 0;  // the latency that a scheduler's waves cannot hide, as a count of further ones
+  double bytes_per_microsecond =
+      0;                 // a multiprocessor's share of memory's, which differs little between cards
+  double reduction = 0;  // the launch that adds the splits
+  double reduction_by_megabytes = 0;
 };
 
+// Each main loop has a set.
 const Costs& costs_for(const problem::Linear& problem);
 
 double microseconds(const problem::Linear& problem, const Candidate& candidate, const DeviceFacts& facts,

@@ -44,6 +44,7 @@ inline constexpr auto kInstances = plan::make_table<Instance>([](auto add) {
   }
 });
 
+Kind kind_of(const problem::Linear& problem);
 MatrixUnit matrix_unit_of(const DeviceFacts& facts);
 
 // As kernels::decoding_for, with this family's table for the one-byte floats.

@@ -29,6 +29,9 @@ struct Config {
   static constexpr uint32_t kSliceColumns = kShape.slice_columns;
   static constexpr uint32_t kStepColumns = kShape.step_columns();
   static constexpr uint32_t kStages = kShape.stages;
+  // A step's copies start after this many of its parts. Matrix instructions then hide their cost, unless
+  // there are too few, or the ring is too short to wait.
+  static constexpr int kRefillAfter = kPtx && kTokens >= 32 && kStages > 2 ? 1 : 0;
   static constexpr uint32_t kThreads = kShape.waves() * Atom::kLanes;
 
   // A wave's part of the tile is this many of the atom's products, in each direction.

@@ -37,15 +37,16 @@ class EightBitLoop {
 
   NC_DEVICE void run(C::Accumulator& sums) {
     if constexpr (C::kLoop == Loop::int32) {
-      run_ring<C>(*this, work_, [&](const std::byte* stage, uint32_t) { add_integers(sums, stage); });
+      run_ring<C>(*this, work_,
+                  [&](const std::byte* stage, uint32_t, auto refill) { add_integers(sums, stage, refill); });
     } else {
       StepScales<C> scales(work_);
-      run_ring<C>(*this, work_, [&](const std::byte* stage, uint32_t column) {
+      run_ring<C>(*this, work_, [&](const std::byte* stage, uint32_t column, auto refill) {
         scales.start(column + C::kStepColumns);
         if (device::multiplies(C::kType)) {
-          add_scaled<C::kType>(sums, stage, scales, column);
+          add_scaled<C::kType>(sums, stage, scales, column, refill);
         } else if constexpr (!kIntegers && C::kType != DType::e4m3fnuz) {
-          add_scaled<DType::fp16>(sums, stage, scales, column);
+          add_scaled<DType::fp16>(sums, stage, scales, column, refill);
         }
         scales.finish();
       });
@@ -57,7 +58,8 @@ class EightBitLoop {
   }
 
  private:
-  static NC_DEVICE void add_integers(C::Accumulator& sums, const std::byte* stage) {
+  template <class Refill>
+  static NC_DEVICE void add_integers(C::Accumulator& sums, const std::byte* stage, Refill refill) {
     NC_UNROLL
     for (int part = 0; part < int{C::kSliceColumns / 64}; ++part) {
       Codes w[C::kAcross][2];
@@ -67,6 +69,7 @@ class EightBitLoop {
         NC_UNROLL
         for (int j = 0; j < C::kAcross; ++j) Atom::multiply(sums[i][j], w[j], tokens);
       });
+      refill(part + 1);
     }
   }
 
@@ -121,12 +124,15 @@ class EightBitLoop {
     });
   }
 
-  template <DType T>
+  template <DType T, class Refill>
   NC_DEVICE void add_scaled(C::Accumulator& sums, const std::byte* stage, const StepScales<C>& scales,
-                            uint32_t column) const {
+                            uint32_t column, Refill refill) const {
     Partial partial{};
     NC_UNROLL
-    for (int i = 0; i < 2 * size_of(T); ++i) add_part<T>(partial, stage, i / size_of(T), i % size_of(T));
+    for (int i = 0; i < 2 * size_of(T); ++i) {
+      add_part<T>(partial, stage, i / size_of(T), i % size_of(T));
+      refill(i + 1);
+    }
 
     const auto number = [](uint32_t bits) {
       return kIntegers ? static_cast<float>(static_cast<int32_t>(bits)) : formats::float_of(bits);

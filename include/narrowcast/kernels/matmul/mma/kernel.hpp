@@ -28,9 +28,10 @@ class TileProduct {
     const bool grouped = args.problem.grouped;
     const uint32_t split = grouped ? 0 : block / args.schedule.count;
     Tile tile = grouped ? Tile{} : args.schedule.at(block - split * args.schedule.count);
-    device::wait_for_inputs(grouped ? device::Next::after_wait
-                                    : device::Next::at_once);  // see Segments::settled
-    if (grouped) tile = GroupedWalk(args.problem, args.grouped).at(block).tile;
+    if (grouped) {
+      device::wait_for_inputs(device::Next::after_wait);  // see Segments::settled
+      tile = GroupedWalk(args.problem, args.grouped).at(block).tile;
+    }
     if (tile.rows > 0) run(args, tile, split);
   }
 
@@ -42,6 +43,8 @@ class TileProduct {
     const Work work{problem, tile, first_column,
                     formats::smaller(first_column + args.split_columns, problem.k)};
     MainLoop loop(work);
+    // A dense product works out its addresses while the kernel before it ends.
+    if (!problem.grouped) device::wait_for_inputs();
     fill_ring<C>(loop, work);
     if (args.partial.splits == 1) {
       scales.load(problem, tile, {.scales = !problem.blockwise()}, device::thread_index(), C::kThreads,

@@ -1,4 +1,4 @@
-// The shapes of the mma kernels for each matrix unit, from few tokens to many. This header needs no GPU
+// The shapes of the mma kernels for each matrix unit. This header needs no GPU
 // compiler.
 #pragma once
 
@@ -9,7 +9,10 @@
 
 namespace narrowcast::kernels::mma {
 
-inline constexpr size_t kShapes = 5;
+inline constexpr size_t kShapes = 9;
+
+// The first shapes cover every M by themselves, and are all that rare formats get.
+inline constexpr size_t kBasicShapes = 3;
 
 struct Policy {
   Shape int32[kShapes];
@@ -23,19 +26,26 @@ struct Policy {
 inline constexpr Policy kMmaSync{
     .int32 = {
     { 16,  32,  16, 32,  8,  64,        4,      2},
-    { 32,  64,  32, 32,  4,  64,        4,      2},
-    { 64, 128,  64, 32,  2,  64,        3,      2},
-    {128, 256,  64, 64,  1,  64,        3,      1}},
+    { 32,  32,  32, 32,  4,  64,        6,      2},
+    {128, 128,  64, 64,  1,  64,        4,      2},
+    {  8,  32,   8, 32,  8,  64,        4,      2},
+    { 16, 128,  16, 32,  1, 128,        4,      3},
+    { 64,  64,  32, 32,  2, 128,        3,      2},
+    { 64, 128,  64, 64,  2,  64,        4,      2}},
     .scaled = {
     { 16,  32,  16, 16,  4, 128,        3,      2},
     { 32,  64,  32, 16,  2, 128,        3,      2},
-    { 64, 128,  32, 32,  1, 128,        3,      1}},
+    { 64,  64,  32, 32,  1, 128,        3,      2}},
     .weight_only = {
-    {  8,  32,   8, 16,  4, 128,        4,      2},
-    { 16,  64,  16, 16,  2, 128,        4,      2},
-    { 32, 128,  32, 32,  2,  64,        4,      2},
-    { 64, 128,  64, 32,  1,  64,        4,      3},
-    {128, 256, 128, 32,  1,  64,        3,      1}}};
+    { 16,  32,  16, 16,  4, 128,        3,      2},
+    { 32,  64,  32, 16,  2, 128,        3,      2},
+    {128, 128, 128, 32,  1,  64,        4,      2},
+    {  8,  32,   8, 16,  8, 128,        2,      1},
+    {  8,  64,   8, 16,  2, 128,        4,      2},
+    { 16, 128,  16, 32,  1,  64,        6,      4},
+    { 32,  32,  32, 32,  4,  64,        4,      2},
+    { 64,  64,  64, 32,  2,  64,        4,      2},
+    { 64, 128,  64, 32,  1,  64,        4,      3}}};
 
 inline constexpr Policy kMfma{
     .int32 = {
@@ -78,12 +88,15 @@ constexpr size_t most_shared_bytes(device::MatrixUnit unit) {
 constexpr Shape shape_of(device::MatrixUnit unit, Kind kind, size_t slot) {
   using enum device::MatrixUnit;
   if (unit == none || (kind.type == DType::e4m3fnuz && unit != mfma)) return {};
+  if (kind.decoding == Decoding::table && slot >= kBasicShapes) return {};
   const Policy& policy = unit == mma_sync ? kMmaSync : unit == mfma ? kMfma : kWmma;
   Shape shape = kind.loop == Loop::weight_only ? policy.weight_only[slot]
                 : kind.loop == Loop::int32     ? policy.int32[slot]
                                                : policy.scaled[slot];
+  // Zero points take more sums than sixteen waves have registers for.
+  if (kind == Kind{Loop::scaled, DType::int8} && shape.tokens > 16 && shape.waves() == 8) shape.resident = 1;
   while (shape.stages > 2 && shared_bytes_of(kind, shape) > most_shared_bytes(unit)) --shape.stages;
-  return shape;
+  return shared_bytes_of(kind, shape) > most_shared_bytes(unit) ? Shape{} : shape;
 }
 
 }  // namespace narrowcast::kernels::mma

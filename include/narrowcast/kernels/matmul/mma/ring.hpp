@@ -21,6 +21,7 @@ NC_DEVICE void fill_ring(MainLoop& loop, const Work& work) {
   }
 }
 
+// multiply(stage, column, refill) calls refill(count) after each part, which is 64 bytes of the tokens' rows.
 // One barrier serves both ends of the ring: after it this step's stage is full, and the last one's is free.
 template <class C, class MainLoop, class Multiply>
 NC_DEVICE void run_ring(MainLoop& loop, const Work& work, Multiply multiply) {
@@ -34,9 +35,13 @@ NC_DEVICE void run_ring(MainLoop& loop, const Work& work, Multiply multiply) {
   do {
     C::Copy::template wait<C::kStages - 2>();
     device::barrier();
-    loop.start(free, column + (C::kStages - 1) * C::kStepColumns);
-    C::Copy::commit();
-    multiply(full, column);
+    const auto refill = [&](int parts_done) {
+      if (parts_done != C::kRefillAfter) return;
+      loop.start(free, column + (C::kStages - 1) * C::kStepColumns);
+      C::Copy::commit();
+    };
+    refill(0);
+    multiply(full, column, refill);
     loop.finish(free);
     free = full;
     full += before_wrap == 0 ? -int{kLast} : int{kStageBytes};

@@ -85,19 +85,19 @@ class WeightOnlyLoop {
       scale_at[j] = kScalesAt + (M == ScaleMode::any ? 0 : scales[j].first_scale());
       offset_at[j] = kScalesAt + scales[j].first_offset();
     }
-    run_ring<C>(*this, work_, [&](const std::byte* stage, uint32_t) {
+    run_ring<C>(*this, work_, [&](const std::byte* stage, uint32_t, auto refill) {
       NC_UNROLL
       for (int j = 0; j < C::kAcross; ++j)
         scales[j].template load<M>(stage + scale_at[j], stage + offset_at[j]);
       NC_UNROLL
       for (uint32_t column = 0; column < C::kSliceColumns; column += Codes::kColumns)
-        add_slab<M>(sums, stage, scales, column);
+        add_slab<M>(sums, stage, scales, column, refill);
     });
   }
 
-  template <ScaleMode M>
+  template <ScaleMode M, class Refill>
   static NC_DEVICE void add_slab(C::Accumulator& sums, const std::byte* stage,
-                                 const Scales (&scales)[C::kAcross], uint32_t first_column) {
+                                 const Scales (&scales)[C::kAcross], uint32_t first_column, Refill refill) {
     device::Words<4> codes[C::kAcross][Atom::kQuarters];
     NC_UNROLL
     for (int at = 0; at < C::kAcross * Atom::kQuarters; ++at) {
@@ -117,6 +117,7 @@ class WeightOnlyLoop {
         NC_UNROLL
         for (int j = 0; j < C::kAcross; ++j) Atom::multiply(sums[i][j], w[j], tokens);
       });
+      refill(column / 32 + 1);
     }
   }
 
