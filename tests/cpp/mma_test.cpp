@@ -30,7 +30,7 @@ std::vector<DeviceFacts> cards() {
           card("gfx1201", 32, 64)};
 }
 
-TEST(MmaPlan, DecodeFillsTheCardAndPrefillTakesLargeTiles) {
+TEST(MmaPlan, DecodeFillsTheCardAndPrefillTakesTheLargestTile) {
   for (const DeviceFacts& facts : cards()) {
     for (MadeUpProduct product : usual_products()) {
       const LinearPlan decode = candidates_on(facts, product.problem()).front().plan;
@@ -39,8 +39,12 @@ TEST(MmaPlan, DecodeFillsTheCardAndPrefillTakesLargeTiles) {
       EXPECT_LE(decode.tokens, 16);
       EXPECT_GE(product.n / decode.channels * decode.cluster, facts.multiprocessors * 2 / 5);
       product.m = 4096;
-      const LinearPlan prefill = candidates_on(facts, product.problem()).front().plan;
-      EXPECT_GE(prefill.tokens * prefill.channels, 64 * 128) << name(prefill);
+      const std::vector<Candidate> all = candidates_on(facts, product.problem());
+      const LinearPlan prefill = all.front().plan;
+      for (const Candidate& each : all) {
+        if (each.family != all.front().family) continue;
+        EXPECT_GE(prefill.tokens * prefill.channels, each.plan.tokens * each.plan.channels) << name(prefill);
+      }
       EXPECT_EQ(prefill.cluster, 1);
     }
   }

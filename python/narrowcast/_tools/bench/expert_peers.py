@@ -11,27 +11,15 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._tools.bench.expert_weights import Forward, Weights
-
-
-def _vllm(name: str) -> Any:
-    return importlib.import_module(f"vllm.{name}")
+from narrowcast._tools.bench.vllm_weights import for_marlin, marlin_type, utilities, vllm, words
 
 
 def _moe(name: str) -> Any:
-    return _vllm(f"model_executor.layers.fused_moe.{name}")
-
-
-def _utilities(name: str) -> Any:
-    return _vllm(f"model_executor.layers.quantization.utils.{name}")
+    return vllm(f"model_executor.layers.fused_moe.{name}")
 
 
 def _codes_and_scales(q: nc.Quantized) -> tuple[Tensor, Tensor]:
     return q.data, q.scale
-
-
-def _words(q: nc.Quantized) -> Tensor:
-    """The codes in int32 words. Peers store an int4 code plus 8."""
-    return (q.data ^ 0x88 if q.scheme.format == "int4" else q.data).view(torch.int32)
 
 
 def _torch(w: Weights) -> Forward:
@@ -74,7 +62,7 @@ def _layer_config(w: Weights) -> Any:
 
 def _on_one_rank(w: Weights, experts: Any, first: Tensor, second: Tensor) -> Forward:
     """Puts vLLM's steps before and after the experts."""
-    workspaces = _vllm("v1.worker.workspace")
+    workspaces = vllm("v1.worker.workspace")
     if not workspaces.is_workspace_manager_initialized():
         workspaces.init_workspace_manager(w.device)
     steps = _moe("prepare_finalize").MoEPrepareAndFinalizeNoDPEPModular()
@@ -103,26 +91,15 @@ def _eight_bit(module: str, name: str, w: Weights) -> Forward:
     return _on_one_rank(w, getattr(_moe(f"experts.{module}"), name)(_layer_config(w), scales), first, second)
 
 
-def _for_marlin(q: nc.Quantized) -> list[Tensor]:
-    (n, k), fp4 = q.shape, _utilities("marlin_utils_fp4")
-    codes = _vllm("_custom_ops").gptq_marlin_repack(_words(q).T.contiguous(), k, n, 4)
-    scales = _utilities("marlin_utils").marlin_permute_scales(q.scale.bfloat16().T, k, n, q.scheme.block[1])
-    if q.global_scale is None:
-        return [codes, scales if q.scheme.format == "int4" else fp4.mxfp4_marlin_process_scales(scales)]
-    scales, factor = fp4.nvfp4_marlin_process_scales(scales)
-    return [codes, scales, fp4.nvfp4_marlin_process_global_scale(q.global_scale, torch.bfloat16) / factor]
-
-
 def _marlin(w: Weights) -> Forward:
-    first, second = w.stacks(_for_marlin)
-    types = _vllm("scalar_type").scalar_types
+    first, second = w.stacks(for_marlin)
     options = {
-        "quant_type_id": (types.uint4b8 if "int4" in w.operation else types.float4_e2m1f).id,
-        "workspace": _utilities("marlin_utils").marlin_make_workspace_new(w.device, 4),
+        "quant_type_id": marlin_type(w.distinct[0].up.scheme).id,
+        "workspace": utilities("marlin_utils").marlin_make_workspace_new(w.device, 4),
     }
     if w.operation == "weights_nvfp4":
         options |= {"global_scale1": first[2].flatten(), "global_scale2": second[2].flatten()}
-    layer, add_slots = _moe("experts.marlin_moe").fused_marlin_moe, _vllm("_custom_ops").moe_sum
+    layer, add_slots = _moe("experts.marlin_moe").fused_marlin_moe, vllm("_custom_ops").moe_sum
 
     def add(slots: Tensor, out: Tensor, *_: Any) -> Tensor:
         """vLLM's own layer uses this kernel, where the bare function would use torch's sum."""
@@ -147,14 +124,14 @@ def _humming_layer(w: Weights) -> Any:
     """A module that holds the weights under vLLM's names, in Humming's order."""
     layer: Any = torch.nn.Module()
     layer.moe_config, layer.params_dtype = _layer_config(w), torch.bfloat16
-    stacks = w.stacks(lambda q: [_words(q), q.scale, *([] if q.global_scale is None else [q.global_scale])])
+    stacks = w.stacks(lambda q: [words(q), q.scale, *([] if q.global_scale is None else [q.global_scale])])
     for prefix, parts in zip(("w13", "w2"), stacks, strict=True):
         for name, part in zip(("weight", "weight_scale", "weight_scale_2"), parts, strict=False):
             shaped = part.flatten() if name == "weight_scale_2" else part
             setattr(layer, f"{prefix}_{name}", torch.nn.Parameter(shaped, requires_grad=False))
     schemas, group = importlib.import_module("humming.schema"), w.distinct[0].up.scheme.block[1]
     inputs = {"a_dtype": "float8e4m3", "input_scale_group_size": 128} if w.operation == "fp8_block128" else {}
-    _utilities("humming.moe").convert_to_humming_moe_kernel_format(
+    utilities("humming.moe").convert_to_humming_moe_kernel_format(
         layer,
         weight_schema=schemas.HummingWeightSchema(
             weight_scale_group_size=group, **_HUMMING_WEIGHTS[w.operation]
@@ -166,8 +143,8 @@ def _humming_layer(w: Weights) -> Any:
 
 
 def _humming(name: str, w: Weights) -> Forward:
-    layer, contexts = _humming_layer(w), _vllm("forward_context")
-    scales = _utilities("humming.moe").get_humming_moe_quant_config(layer)
+    layer, contexts = _humming_layer(w), vllm("forward_context")
+    scales = utilities("humming.moe").get_humming_moe_quant_config(layer)
     experts = getattr(_moe("experts.fused_humming_moe"), name)(layer.moe_config, scales)
     apply = _on_one_rank(w, experts, layer.w13_weight, layer.w2_weight)
     context = contexts.ForwardContext(no_compile_layers={}, attn_metadata={}, slot_mapping={})

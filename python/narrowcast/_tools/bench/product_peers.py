@@ -1,5 +1,6 @@
 """A layer's random operands, and the other libraries' matmuls on them."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._tools import timing
+from narrowcast._tools.bench.vllm_weights import for_marlin, marlin_type, utilities, vllm
 from narrowcast._tools.product_reference import ProductReference
 
 
@@ -105,25 +107,39 @@ def _int4pack(layer: Layer) -> Contender:
     )
 
 
-def _marlin(layer: Layer, kind: str, group: int) -> Contender:
-    tools: Any = importlib.import_module("vllm.model_executor.layers.quantization.utils.marlin_utils")
-    packer: Any = importlib.import_module("vllm.model_executor.layers.quantization.utils.marlin_utils_test")
-    codes = getattr(importlib.import_module("vllm.scalar_type").scalar_types, kind)
-    _, n, k = layer.shape
-    values, packed, scales = packer.marlin_quantize(layer.w.T.contiguous(), codes, group)
-    locks = tools.marlin_make_workspace_new(packed.device)
-    x, w = layer.activations(None), timing.Rotation((packed, scales))
-    return Contender(
-        lambda i: tools.apply_gptq_marlin_linear(x[i], *w[i], None, locks, codes, n, k),
-        ProductReference(layer.x, [values.T]),
-    )
+def _marlin(of: str, layer: Layer) -> Contender:
+    q, multiply = nc.quantize(layer.w, of), vllm("_custom_ops").marlin_gemm
+    locks, kind = utilities("marlin_utils").marlin_make_workspace_new(q.device), marlin_type(q.scheme)
+    x, w = layer.activations(None), timing.Rotation(for_marlin(q))
+
+    def call(i: int) -> Tensor:
+        codes, scales, *more = w[i]
+        global_scale = more[0].flatten() if more else None
+        result: Tensor = multiply(
+            x[i],
+            None,
+            codes,
+            None,
+            scales,
+            global_scale,
+            None,
+            locks,
+            kind,
+            *layer.shape,
+            use_fp32_reduce=True,
+        )
+        return result
+
+    return Contender(call, ProductReference(layer.x, [q]))
 
 
 def installed(operation: str, layer: Layer) -> dict[str, Contender]:
     peers: list[tuple[str, str, str, Callable[[Layer], Contender]]] = [
         ("fp8_block128", "DeepGEMM", "deep_gemm", _deep_gemm),
-        ("weights_int4_group128", "Marlin", "vllm", lambda layer: _marlin(layer, "uint4b8", 128)),
-        ("weights_int8_token", "Marlin", "vllm", lambda layer: _marlin(layer, "uint8b128", -1)),
+        *(
+            (f"weights_{of}", "Marlin", "vllm", functools.partial(_marlin, of))
+            for of in ("int4_group128", "nvfp4", "mxfp4", "int8_token")
+        ),
     ]
     # Its time grows with M: at 1024 rows, one call takes milliseconds.
     if layer.shape[0] <= 128:
