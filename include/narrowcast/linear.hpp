@@ -81,8 +81,8 @@ void set_warning_handler(WarningHandler handler);
 
 struct LinearSurvey {
   TuningKey key{};
-  std::vector<LinearPlan>
-      plans{};  // all that can run the call in its workspace, the cost model's choice first
+  // All that can run the call in its workspace, the cost model's choice first.
+  std::vector<LinearPlan> plans{};
 };
 
 // Checks a call's arguments, and runs nothing. `w_up` is null for `linear`. The CPU has no plans.

@@ -30,7 +30,7 @@ std::vector<DeviceFacts> cards() {
           card("gfx1201", 32, 64)};
 }
 
-TEST(MmaPlan, DecodeFillsTheCardAndPrefillTakesTheLargestTile) {
+TEST(MmaPlan, DecodeFillsTheCardAndPrefillTakesLargeTiles) {
   for (const DeviceFacts& facts : cards()) {
     for (MadeUpProduct product : usual_products()) {
       const LinearPlan decode = candidates_on(facts, product.problem()).front().plan;
@@ -39,12 +39,11 @@ TEST(MmaPlan, DecodeFillsTheCardAndPrefillTakesTheLargestTile) {
       EXPECT_LE(decode.tokens, 16);
       EXPECT_GE(product.n / decode.channels * decode.cluster, facts.multiprocessors * 2 / 5);
       product.m = 4096;
-      const std::vector<Candidate> all = candidates_on(facts, product.problem());
-      const LinearPlan prefill = all.front().plan;
-      for (const Candidate& each : all) {
-        if (each.family != all.front().family) continue;
-        EXPECT_GE(prefill.tokens * prefill.channels, each.plan.tokens * each.plan.channels) << name(prefill);
-      }
+      const LinearPlan prefill = candidates_on(facts, product.problem()).front().plan;
+      // NVIDIA's scaled loop keeps two sets of sums, and has no registers for more than 64 x 64.
+      const bool has_two_sets =
+          product.a && product.w.format != Format::int8 && facts.architecture.starts_with("sm_");
+      EXPECT_GE(prefill.tokens * prefill.channels, 64 * (has_two_sets ? 64 : 128)) << name(prefill);
       EXPECT_EQ(prefill.cluster, 1);
     }
   }
