@@ -3,6 +3,11 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# With no GPU to run them on, one target's kernels are enough. The default has six, and takes five times as long.
+if [[ ${NARROWCAST_BACKEND:-cuda} == cuda ]] && command -v nvcc >/dev/null && ! nvidia-smi -L &>/dev/null; then
+  export NARROWCAST_ARCHITECTURES=${NARROWCAST_ARCHITECTURES:-90a}
+fi
+
 heading() {
   printf '\n== %s%s\n' "$*" "${CI:+ ($(date +%T))}"
   [[ -z ${STEP_LOG:-} ]] || printf '%s\t%s\n' "$EPOCHSECONDS" "$*" >>"$STEP_LOG"

@@ -1,6 +1,10 @@
 import os
 import tempfile
 
+# Before torch is imported. Workers that share cores would spin on each other's threads, seven times slower.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 
