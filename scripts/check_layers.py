@@ -31,7 +31,7 @@ VENDOR_MACRO = re.compile(r"\b__(HIP|CUDA|gfx|GFX)")
 FOREIGN_HEADER = re.compile(r"#include <(cuda|hip|torch|pybind11)")
 
 # Each tuned matmul family, with the words for it. Only its own folders and the list may include its headers.
-FAMILIES = {"sm90": re.compile("sm90|hopper", re.IGNORECASE)}
+FAMILIES = {"sm90": re.compile("sm90|hopper", re.IGNORECASE), "mma": re.compile("mma family|mma::")}
 FAMILY_LIST = Path("src/matmul/families.cpp")
 MAX_FILES_NAMING_A_FAMILY = 8
 

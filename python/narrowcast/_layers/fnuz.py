@@ -25,8 +25,8 @@ def suits(weight: Quantized, activations: Scheme | None) -> bool:
     )
 
 
-def holds(codes: Tensor, of: Scheme) -> bool:
-    return codes.dtype == torch.float8_e4m3fnuz and of.format == "e4m3"
+def holds(codes: Tensor | None, of: Scheme) -> bool:
+    return codes is not None and codes.dtype == torch.float8_e4m3fnuz and of.format == "e4m3"
 
 
 def scheme_for(of: Scheme) -> Scheme:

@@ -88,7 +88,7 @@ class Linear(WeightHolder):
 
     @property
     def matmul_family(self) -> str:
-        """The kernels that take this layer on its device: "sm90", "mma", or the slow "general"."""
+        """The family of kernels that takes this layer on its device. The slowest is "general"."""
         return family_of([self._operand()], self._held_activations())
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-// The mma family's cost model. bench/fit_costs.cpp fits its constants to measured times.
+// The mma family's cost model. bench/mma/fit_costs.cpp fits its constants to measured times.
 #pragma once
 
 #include "matmul/expected_tiles.hpp"

@@ -1,4 +1,4 @@
-// The sm90 family's cost model. bench/fit_costs.cpp fits its constants to measured times.
+// The sm90 family's cost model. bench/sm90/fit_costs.cpp fits its constants to measured times.
 #pragma once
 
 #include "matmul/expected_tiles.hpp"

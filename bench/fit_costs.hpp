@@ -1,6 +1,7 @@
-// Fits each family's cost model to an H100's times, and prints its constants for src/matmul/FAMILY/cost.cpp:
-//
-//   narrowcast-bench --ops=products,experts --plans=all | narrowcast-fit-costs
+// Fits a family's cost model to the H100's times in narrowcast-bench's table. A `Model` names the family's
+// `Costs`, `kFamily` and `kCostsFor`, and lists the costs in `kFields`.
+#pragma once
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -13,12 +14,11 @@
 #include <vector>
 
 #include "bench/command_line.hpp"
-#include "matmul/mma/cost.hpp"
-#include "matmul/sm90/cost.hpp"
-#include "matmul/sm90/family.hpp"
+#include "matmul/family.hpp"
+
+#define NC_FIELD(name) std::pair(#name, &Costs::name)
 
 namespace narrowcast::bench {
-namespace {
 
 struct Timed {
   matmul::Candidate candidate;
@@ -33,48 +33,8 @@ struct Sample {
 
 using Samples = std::map<std::string, Sample>;
 
-#define NC_FIELD(name) std::pair(#name, &Costs::name)
-struct Sm90 {
-  using Costs = matmul::sm90::Costs;
-  static constexpr const matmul::Family& kFamily = matmul::sm90::kFamily;
-  static constexpr auto kCostsFor = matmul::sm90::costs_for;
-  static constexpr std::array kFields{NC_FIELD(step_by_area),
-                                      NC_FIELD(step_by_channels),
-                                      NC_FIELD(step_by_tokens),
-                                      NC_FIELD(step_by_zero_rows),
-                                      NC_FIELD(step_latency),
-                                      NC_FIELD(start),
-                                      NC_FIELD(persistent_start),
-                                      NC_FIELD(persistent_epilogue_by_area),
-                                      NC_FIELD(split_k_epilogue_by_area),
-                                      NC_FIELD(reduction),
-                                      NC_FIELD(crowding),
-                                      NC_FIELD(unsplit),
-                                      NC_FIELD(oversize),
-                                      NC_FIELD(l2_bytes_per_microsecond),
-                                      NC_FIELD(idle_by_repeats)};
-};
-
-struct Mma {
-  using Costs = matmul::mma::Costs;
-  static constexpr const matmul::Family& kFamily = matmul::mma::kFamily;
-  static constexpr auto kCostsFor = matmul::mma::costs_for;
-  static constexpr std::array kFields{NC_FIELD(start),
-                                      NC_FIELD(round),
-                                      NC_FIELD(epilogue_by_area),
-                                      NC_FIELD(step),
-                                      NC_FIELD(step_by_products),
-                                      NC_FIELD(step_by_weights),
-                                      NC_FIELD(step_by_kilobytes),
-                                      NC_FIELD(unhidden_waves),
-                                      NC_FIELD(bytes_per_microsecond),
-                                      NC_FIELD(reduction),
-                                      NC_FIELD(reduction_by_megabytes)};
-};
-#undef NC_FIELD
-
 // From the parts of a name such as linear_fp8_token/MxNxK/PLAN or experts_mxfp4/TxExKxHxI/up/PLAN.
-std::optional<problem::Linear> product_named(const std::vector<std::string>& parts) {
+inline std::optional<problem::Linear> product_named(const std::vector<std::string>& parts) {
   const bool dense = parts.size() == 3;
   if (!dense && parts.size() != 4) return std::nullopt;
   const std::vector<Product> products = dense ? all_products() : all_expert_layers();
@@ -94,9 +54,9 @@ std::optional<problem::Linear> product_named(const std::vector<std::string>& par
 
 // Groups the benchmark's rows by the set of constants that serves them.
 template <class Model>
-auto read(const std::vector<std::string>& table) {
+auto read(std::istream& table) {
   std::map<const typename Model::Costs*, Samples> sets;
-  for (const std::string& line : table) {
+  for (std::string line; std::getline(table, line);) {
     std::string name;
     double microseconds = 0;
     if (!(std::istringstream(line) >> name >> microseconds)) continue;
@@ -163,42 +123,33 @@ Costs fit(const Samples& samples, Costs costs) {
   return costs;
 }
 
-// Returns how many sets of constants the table has times for.
 template <class Model>
-size_t print_fits(const std::vector<std::string>& table) {
+void print_fits() {
   static_assert(sizeof(typename Model::Costs) == Model::kFields.size() * sizeof(double),
                 "a cost is missing from kFields");
-  const auto sets = read<Model>(table);
+  const auto sets = read<Model>(std::cin);
   for (const auto& [present, samples] : sets) {
     const auto costs = fit<Model>(samples, *present);
-    std::printf(
-        "// %s: %zu products, such as %s. The chosen plans lose %.1f%% to the best, and lost %.1f%%.\n{",
-        std::string(Model::kFamily.name).c_str(), samples.size(), samples.begin()->first.c_str(),
-        100 * std::expm1(score(samples, costs).regret), 100 * std::expm1(score(samples, *present).regret));
+    std::printf("// %zu products, such as %s. The chosen plans lose %.1f%% to the best, and lost %.1f%%.\n{",
+                samples.size(), samples.begin()->first.c_str(),
+                100 * std::expm1(score(samples, costs).regret),
+                100 * std::expm1(score(samples, *present).regret));
     for (const auto& [name, field] : Model::kFields) std::printf(".%s = %.3g, ", name, costs.*field);
     std::puts("}");
   }
-  return sets.size();
+  if (sets.empty())
+    throw std::invalid_argument("the input has no times of its plans; pipe in narrowcast-bench's table");
 }
 
-int run() {
-  std::vector<std::string> table;
-  for (std::string line; std::getline(std::cin, line);) table.push_back(line);
-  const size_t of_sm90 = print_fits<Sm90>(table);
-  if (of_sm90 + print_fits<Mma>(table) == 0)
-    throw std::invalid_argument(
-        "the input has no times of sm90 or mma plans; pipe in narrowcast-bench's table");
-  return 0;
-}
-
-}  // namespace
-}  // namespace narrowcast::bench
-
-int main() {
+template <class Model>
+int fit_costs() {
   try {
-    return narrowcast::bench::run();
+    print_fits<Model>();
+    return 0;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "narrowcast-fit-costs: %s\n", error.what());
+    std::cerr << "narrowcast-fit-" << Model::kFamily.name << ": " << error.what() << '\n';
     return 1;
   }
 }
+
+}  // namespace narrowcast::bench
