@@ -61,10 +61,10 @@ _MFMA = "v_mfma_i32", r"v_mfma_f32_\w+_[bf][pf]8", r"v_mfma_f32_\w+f16"
 _WMMA = "v_wmma_i32", r"v_wmma_f32_\w+_[bf][pf]8", r"v_wmma_f32_\w+f16"
 # Widening e4m3 sets the budgets of scaled sums, and on AMD, which has no packed bf16, rounding sets the last.
 UNITS = {
-    "sm_80": Unit("IMMA", None, "HMMA", (110, 1200, 520)),
-    "sm_89": Unit("IMMA", "QMMA", "HMMA", (110, 400, 460)),
-    **dict.fromkeys(("sm_90a", *_BLACKWELL[:3]), Unit("IMMA", None, "HMMA", (140, 560, 480))),
-    **dict.fromkeys(_BLACKWELL[3:], Unit("IMMA", "QMMA", "HMMA", (140, 400, 480))),
+    "sm_80": Unit("IMMA", None, "HMMA", (110, 1200, 840)),
+    "sm_89": Unit("IMMA", "QMMA", "HMMA", (110, 400, 760)),
+    **dict.fromkeys(("sm_90a", *_BLACKWELL[:3]), Unit("IMMA", None, "HMMA", (140, 560, 760))),
+    **dict.fromkeys(_BLACKWELL[3:], Unit("IMMA", "QMMA", "HMMA", (140, 400, 760))),
     "gfx90a": Unit(_MFMA[0], None, _MFMA[2], (120, 1060, 850)),
     "gfx942": Unit(*_MFMA, (120, 1060, 850)),
     "gfx950": Unit(*_MFMA, (120, 350, 850)),

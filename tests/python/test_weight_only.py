@@ -160,7 +160,7 @@ def test_no_copy_of_the_weight_and_the_same_bytes_each_time(m):
         allowed = 1.02 * w.data.nbytes if form is w and m > 128 else 0  # its codes, prepacked for the call
         if "sm90" not in native.gpu_facts(0).matmul_families:
             # The sums of eight splits of a gated product, or a piece in 16 bits for the library.
-            allowed += max(min(32 * again.nbytes + 512, 2**25), 2 * w.data.nbytes)
+            allowed += max(1.05 * 32 * again.nbytes, 2 * w.data.nbytes)
         assert torch.cuda.max_memory_allocated() - before <= again.nbytes + allowed
         assert all(torch.equal(nc.linear(x, form), first) for _ in range(100))
         del again

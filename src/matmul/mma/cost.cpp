@@ -8,39 +8,39 @@ namespace {
 
 constexpr double kSchedulers = 4;  // in a multiprocessor
 
-constexpr Costs kInt32{.start = 2.03,
-                       .round = 0.885,
-                       .epilogue_by_area = 2.56,
+constexpr Costs kInt32{.start = 2.7,
+                       .round = 1.16,
+                       .epilogue_by_area = 2.32,
                        .step = 0.069,
                        .step_by_products = 0.009,
                        .step_by_weights = 0.028,
                        .step_by_kilobytes = 0.005,
                        .unhidden_waves = 1.32,
                        .bytes_per_microsecond = 2.33e4,
-                       .reduction = 1.68,
-                       .reduction_by_megabytes = 0.355};
-constexpr Costs kScaled{.start = 1.75,
-                        .round = 2.38,
-                        .epilogue_by_area = 2.28,
-                        .step = 0.151,
-                        .step_by_products = 0.204,
-                        .step_by_weights = 0,
+                       .reduction = 0.405,
+                       .reduction_by_megabytes = 0.363};
+constexpr Costs kScaled{.start = 2.14,
+                        .round = 3.63,
+                        .epilogue_by_area = 0.141,
+                        .step = 0.0913,
+                        .step_by_products = 0.198,
+                        .step_by_weights = 0.000784,
                         .step_by_kilobytes = 0,
-                        .unhidden_waves = 0.231,
-                        .bytes_per_microsecond = 2.42e4,
-                        .reduction = 2.22,
-                        .reduction_by_megabytes = 0.322};
-constexpr Costs kWeightOnly{.start = 1.62,
-                            .round = 2.29,
-                            .epilogue_by_area = 0.7,
+                        .unhidden_waves = 0.342,
+                        .bytes_per_microsecond = 2.48e4,
+                        .reduction = 0.536,
+                        .reduction_by_megabytes = 0.317};
+constexpr Costs kWeightOnly{.start = 1.41,
+                            .round = 2.73,
+                            .epilogue_by_area = 1.77,
                             .step = 0.039,
                             .step_by_products = 0.087,
                             .step_by_weights = 0.066,
                             .step_by_kilobytes = 0.003,
-                            .unhidden_waves = 0.854,
-                            .bytes_per_microsecond = 2.16e4,
+                            .unhidden_waves = 0.628,
+                            .bytes_per_microsecond = 2.58e4,
                             .reduction = 1.33,
-                            .reduction_by_megabytes = 0.317};
+                            .reduction_by_megabytes = 0.191};
 
 }  // namespace
 

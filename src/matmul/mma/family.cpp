@@ -24,10 +24,9 @@ WeightLayout weight_layout(const Scheme& scheme, bool has_offset) {
 
 // Blocks that start early go wherever there is room, so some multiprocessors would get two and others none.
 // With this much shared memory, none gets more than its share.
-uint32_t bytes_against_crowding(uint64_t blocks, const Shape& shape, const DeviceFacts& facts) {
+uint32_t bytes_against_crowding(uint64_t blocks, const DeviceFacts& facts) {
   const int64_t each = formats::ceil_div(static_cast<int64_t>(blocks), facts.multiprocessors);
-  return facts.dependent_launch && each < shape.resident ? facts.shared_bytes_per_multiprocessor / (each + 1)
-                                                         : 0;
+  return facts.dependent_launch && each <= 4 ? facts.shared_bytes_per_multiprocessor / (each + 1) : 0;
 }
 
 Status launch(const Context& context, const DeviceFacts& facts, const problem::Linear& problem,
@@ -48,8 +47,7 @@ Status launch(const Context& context, const DeviceFacts& facts, const problem::L
     args.schedule = {problem, shape.tokens, channels};
   }
   args.grid.blocks = problem.grouped ? args.grouped.limit : args.schedule.count * splits;
-  planned.shared_bytes =
-      std::max(planned.shared_bytes, bytes_against_crowding(args.grid.blocks, shape, facts));
+  planned.shared_bytes = std::max(planned.shared_bytes, bytes_against_crowding(args.grid.blocks, facts));
   if (splits == 1) return gpu::launch_all(context, facts, planned, kernel(candidate.instance));
 
   std::byte* memory = context.workspace.data();

@@ -38,6 +38,9 @@ struct Shape {
   uint32_t slice_columns = 0;  // of K, in that share
   uint32_t stages = 0;         // steps that shared memory holds
   uint32_t resident = 1;       // blocks for which a multiprocessor must have registers
+  // A step's copies start after this many of its parts. Matrix instructions then hide their cost, but they
+  // have less time to arrive.
+  int refill_after = 0;
 
   NC_INLINE constexpr uint32_t slice_waves() const {
     return tokens / wave_tokens * (channels / wave_channels);

@@ -29,9 +29,7 @@ struct Config {
   static constexpr uint32_t kSliceColumns = kShape.slice_columns;
   static constexpr uint32_t kStepColumns = kShape.step_columns();
   static constexpr uint32_t kStages = kShape.stages;
-  // A step's copies start after this many of its parts. Matrix instructions then hide their cost, unless
-  // there are too few, or the ring is too short to wait.
-  static constexpr int kRefillAfter = kPtx && kTokens >= 32 && kStages > 2 ? 1 : 0;
+  static constexpr int kRefillAfter = kShape.refill_after;
   static constexpr uint32_t kThreads = kShape.waves() * Atom::kLanes;
 
   // A wave's part of the tile is this many of the atom's products, in each direction.
@@ -41,6 +39,7 @@ struct Config {
 
   static_assert(kDown > 0 && kAcross > 0 && kLayout.pass_tokens * kDown >= kTokens);
   static_assert(shared_bytes_of({L, T, D}, kShape) <= most_shared_bytes(Unit));
+  static_assert(kRefillAfter * 64 <= int{kSliceColumns} * size_of(T));
   static_assert(kPtx || kStages == 2, "registers hold the copies of only one step");
   static_assert(L != Loop::scaled || kSliceColumns == 128, "a slice has one scale for each row");
 

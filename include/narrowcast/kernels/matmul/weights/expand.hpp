@@ -10,6 +10,24 @@
 
 namespace narrowcast::kernels {
 
+// The type is tested once, so that the loads are all in flight together.
+template <class Index, size_t N>
+NC_DEVICE void load_floats(const problem::Array& array, Index index_of, float otherwise, float (&values)[N]) {
+  const auto load_as = [&](DType dtype) {
+    if (!array || array.dtype != dtype) return;
+    NC_UNROLL
+    for (uint32_t i = 0; i < N; ++i) values[i] = device::load_float({array.data, dtype}, index_of(i));
+  };
+  NC_UNROLL
+  for (float& value : values) value = otherwise;
+  load_as(DType::fp32);
+  load_as(DType::bf16);
+  load_as(DType::fp16);
+  load_as(DType::e4m3);
+  load_as(DType::e8m0);
+  load_as(DType::int32);
+}
+
 // `Order` is a format whose codes lie as the weight's do.
 template <Format Order>
 NC_DEVICE void expand_units(const problem::Expand& problem, uint32_t first_row, uint32_t first_column) {
@@ -23,7 +41,6 @@ NC_DEVICE void expand_units(const problem::Expand& problem, uint32_t first_row, 
 
   // Each of the four threads that share these rows in an MMA has one pair of each row's eight columns.
   uint32_t quarters[kExpandUnits][4]{};
-  ScaleAndOffset meanings[kExpandUnits][2]{};
   NC_UNROLL
   for (uint32_t unit = 0; unit < kExpandUnits; ++unit) {
     if (column_of(unit) >= problem.k) continue;
@@ -33,11 +50,15 @@ NC_DEVICE void expand_units(const problem::Expand& problem, uint32_t first_row, 
           words + uint64_t{column_of(unit) / formats::kUnitColumns} * 4 * kOrder.words() + 16 * i);
     }
   }
-  NC_UNROLL
-  for (uint32_t i = 0; i < 2 * kExpandUnits; ++i) {
-    if (column_of(i / 2) < problem.k)
-      meanings[i / 2][i % 2] = load_scale_and_offset(w, 0, {first_row + i % 2, column_of(i / 2)}, true);
-  }
+  const auto index_of = [&](uint32_t i) {
+    const uint32_t group = formats::smaller(column_of(i / 2), problem.k - 1) >> w.log2_block_columns;
+    return (w.panels.panel_of(0, first_row) * w.panels.groups + group) * formats::kPanelRows +
+           first_row % formats::kPanelRows + i % 2;
+  };
+  float scales[2 * kExpandUnits];
+  float offsets[2 * kExpandUnits];
+  load_floats(w.scale, index_of, 1, scales);
+  load_floats(w.offset, index_of, 0, offsets);
   const float global_scale = device::load_global_scale(w.global_scale);
 
   NC_UNROLL
@@ -49,10 +70,9 @@ NC_DEVICE void expand_units(const problem::Expand& problem, uint32_t first_row, 
     for (uint32_t q = 0; q < 4; ++q)
       codes |= uint64_t{kOrder.gather(place.pair + i % 2, quarters[i / 2][q])}
                << 2 * q * formats::code_bits(Order);
-    const ScaleAndOffset meaning = meanings[i / 2][i % 2];
     device::store(problem.out.at(row, uint64_t{2} * column_of(i / 2)),
                   widen_vector({{static_cast<uint32_t>(codes), static_cast<uint32_t>(codes >> 32)}}, format,
-                               {meaning.scale * global_scale, meaning.offset}, 8, problem.dtype));
+                               {scales[i] * global_scale, offsets[i] * w.offset_sign()}, 8, problem.dtype));
   }
 }
 
