@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <string>
+#include <tuple>
 #include <type_traits>
 
 namespace narrowcast::matmul {
@@ -104,7 +105,9 @@ std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFa
     const std::span added = std::span(all).subspan(before);
     for (Candidate& each : added)
       each.microseconds = static_cast<float>(family.microseconds(problem, each, facts));
-    std::ranges::stable_sort(added, {}, &Candidate::microseconds);
+    std::ranges::sort(added, {}, [](const Candidate& each) {
+      return std::tuple(each.microseconds, each.instance, each.plan.cluster);
+    });
   }
   return all;
 }

@@ -34,7 +34,7 @@ TEST(MmaPlan, DecodeFillsTheCardAndPrefillTakesLargeTiles) {
   for (const DeviceFacts& facts : cards()) {
     for (MadeUpProduct product : usual_products()) {
       const LinearPlan decode = candidates_on(facts, product.problem()).front().plan;
-      SCOPED_TRACE(facts.architecture + " " + name(decode));
+      SCOPED_TRACE(facts.architecture + " " + std::string(name(product.w.format)) + " " + name(decode));
       EXPECT_EQ(decode.kernel, LinearPlan::Kernel::mma);
       EXPECT_LE(decode.tokens, 16);
       EXPECT_GE(product.n / decode.channels * decode.cluster, facts.multiprocessors * 2 / 5);
@@ -73,7 +73,7 @@ TEST(MmaPlan, ALargeProductOnTheGeneralKernelHasAReason) {
   EXPECT_THAT(why({.w = mxfp4, .prepacked = false}), HasSubstr("pass it through prepack"));
   EXPECT_THAT(why({.w = {Format::int4, Block::group(16)}}, kH100), HasSubstr("groups of 32"));
   EXPECT_THAT(why({.a = fp8_token, .w = fp8_token, .m = 2, .k = 4100}), HasSubstr("pad K"));
-  EXPECT_THAT(why({.a = fp8_token, .w = {{Format::e5m2}}}), HasSubstr("different formats"));
+  EXPECT_THAT(why({.a = fp8_token, .w = {Format::e5m2}}), HasSubstr("different formats"));
   EXPECT_THAT(why({.w = mxfp4, .m = 1 << 14, .out_dtype = DType::int8}), HasSubstr("8-bit output"));
   EXPECT_THAT(why({.w = mxfp4}, card("gfx1030", 32, 64)), HasSubstr("gfx1030 has no matrix instructions"));
   EXPECT_THAT(why({.w = mxfp4, .n = 256, .prepacked = false}), IsEmpty());

@@ -36,8 +36,10 @@ class VectorCopy {
 template <>
 class VectorCopy<true> {
  public:
-  NC_DEVICE void start(std::byte* to, const std::byte* from, bool inside) { ptx::cp_async(to, from, inside); }
-  NC_DEVICE void finish(std::byte* /*to*/) const {}
+  static NC_DEVICE void start(std::byte* to, const std::byte* from, bool inside) {
+    ptx::cp_async(to, from, inside);
+  }
+  static NC_DEVICE void finish(std::byte* /*to*/) {}
   static NC_DEVICE void commit() { ptx::cp_async_commit_group(); }
 
   template <int Pending>

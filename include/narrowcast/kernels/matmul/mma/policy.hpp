@@ -18,6 +18,11 @@ struct Policy {
   Shape int32[kShapes];
   Shape scaled[kShapes];
   Shape weight_only[kShapes];
+
+  constexpr Shape shape(Loop loop, size_t slot) const {
+    if (loop == Loop::weight_only) return weight_only[slot];
+    return loop == Loop::int32 ? int32[slot] : scaled[slot];
+  }
 };
 
 // clang-format off
@@ -52,7 +57,8 @@ inline constexpr Policy kMfma{
     .int32 = {
     { 16,  32,  16, 32,  4, 128,        2},
     { 64, 128,  64, 32,  1, 128,        2},
-    {128, 128,  64, 64,  1,  64,        2}},
+    {128, 128,  64, 64,  1,  64,        2},
+    { 16, 128,  16, 32,  1, 128,        2}},
     .scaled = {
     { 16,  32,  16, 32,  4, 128,        2},
     { 64, 128,  64, 32,  1, 128,        2},
@@ -87,14 +93,16 @@ constexpr size_t most_shared_bytes(device::MatrixUnit unit) {
   return (unit == device::MatrixUnit::mma_sync ? 99 : 64) << 10;
 }
 
+constexpr const Policy& policy_of(device::MatrixUnit unit) {
+  if (unit == device::MatrixUnit::mma_sync) return kMmaSync;
+  return unit == device::MatrixUnit::mfma ? kMfma : kWmma;
+}
+
 constexpr Shape shape_of(device::MatrixUnit unit, Kind kind, size_t slot) {
   using enum device::MatrixUnit;
   if (unit == none || (kind.type == DType::e4m3fnuz && unit != mfma)) return {};
   if (kind.decoding == Decoding::table && slot >= kBasicShapes) return {};
-  const Policy& policy = unit == mma_sync ? kMmaSync : unit == mfma ? kMfma : kWmma;
-  Shape shape = kind.loop == Loop::weight_only ? policy.weight_only[slot]
-                : kind.loop == Loop::int32     ? policy.int32[slot]
-                                               : policy.scaled[slot];
+  Shape shape = policy_of(unit).shape(kind.loop, slot);
   // Zero points take more sums than sixteen waves have registers for.
   if (kind == Kind{Loop::scaled, DType::int8} && shape.tokens > 16 && shape.waves() == 8) shape.resident = 1;
   while (shape.stages > 2 && shared_bytes_of(kind, shape) > most_shared_bytes(unit)) --shape.stages;

@@ -124,7 +124,7 @@ class GroupScales {
   // Reads 16- or 32-bit scales with no branch.
   NC_DEVICE device::FloatPair float_scales(const std::byte* address) const {
     const bool fp32 = scale_dtype_ == DType::fp32;
-    const uint32_t word = device::load_shared<uint32_t>(address);
+    const auto word = device::load_shared<uint32_t>(address);
     device::FloatPair pair{
         formats::float_of(fp32 ? word : word << 16),
         formats::float_of(fp32 ? device::load_shared<uint32_t>(address + 4) : word & 0xFFFF0000)};
