@@ -113,7 +113,7 @@ def test_stacks_that_transformers_transposes(tmp_path):
 def test_a_model_compiles_to_one_graph(device, kind, schemes):
     torch.compiler.reset()
     model = nc.quantize_model(model_of(kind).to(device, torch.bfloat16), *schemes)
-    # Otherwise transformers picks one attention kernel when it is traced, and another when it is not.
+    # SDPA's result may change in its last bits when the model is traced.
     model.set_attn_implementation("eager")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert torch.equal(logits(compiled), logits(model))
