@@ -15,10 +15,9 @@ struct Costs {
   double step_by_products = 0;  // for 2^16 of them
   double step_by_weights = 0;   // for 2^11
   double step_by_kilobytes = 0;
-  double unhidden_waves = 0;  // the latency that a scheduler's waves cannot hide, as a count of further ones
-  double bytes_per_microsecond =
-      0;                 // a multiprocessor's share of memory's, which differs little between cards
-  double reduction = 0;  // the launch that adds the splits
+  double unhidden_waves = 0;         // the latency that a scheduler cannot hide, counted in waves
+  double bytes_per_microsecond = 0;  // from memory, for each multiprocessor
+  double reduction = 0;              // the launch that adds the splits
   double reduction_by_megabytes = 0;
 };
 

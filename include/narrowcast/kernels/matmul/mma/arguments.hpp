@@ -51,8 +51,7 @@ struct Shape {
 
 // Where everything lies in the shared memory that is allocated at launch, in bytes:
 //
-//   stages x { tokens | codes | group scales | offsets }    then a decoder's table, or two sets of step
-//   scales
+//   stages x { tokens | codes | group scales | offsets }    then a decoder's table, or the step scales
 //
 // After the main loop, the sums take the place of all that, and of up to a quarter more.
 struct SharedLayout {
