@@ -221,21 +221,23 @@ NC_DEVICE uint32_t shared_address(const void* pointer) {
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
-NC_DEVICE Words<4> ldmatrix(const void* row) {
+NC_DEVICE Words<4> ldmatrix(uint32_t row) {
   Words<4> pairs;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs.word[0]), "=r"(pairs.word[1]), "=r"(pairs.word[2]), "=r"(pairs.word[3])
-               : "r"(shared_address(row))
+               : "r"(row)
                : "memory");
   return pairs;
 }
+NC_DEVICE Words<4> ldmatrix(const void* row) { return ldmatrix(shared_address(row)); }
 
 // Copies 16 bytes. Unless they are `inside` their tensor it reads nothing, and writes zeros.
+template <int PrefetchBytes = 128>
 NC_DEVICE void cp_async(void* to, const void* from, bool inside) {
   asm volatile(
-      "{ .reg .pred outside; setp.eq.b32 outside, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, "
+      "{ .reg .pred outside; setp.eq.b32 outside, %2, 0; cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, "
       "outside; }" ::"r"(shared_address(to)),
-      "l"(from), "r"(uint32_t{inside})
+      "l"(from), "r"(uint32_t{inside}), "n"(PrefetchBytes)
       : "memory");
 }
 

@@ -9,9 +9,7 @@ namespace narrowcast::device::sm90 {
 
 inline constexpr uint32_t kWarpgroupThreads = 128;
 
-NC_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+using ptx::shared_address;
 
 // The block's dynamic shared memory. A kernel with no static shared memory gets this alignment.
 template <class Storage>

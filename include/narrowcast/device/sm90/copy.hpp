@@ -98,25 +98,12 @@ NC_DEVICE void store_word(void* to, uint32_t word, bool wanted) {
 }
 
 // Copies 16 bytes, or writes zeros if they are not `inside` the tensor. Both addresses are multiples of 16.
-NC_DEVICE void copy_vector(void* to, const void* from, bool inside) {
-  asm volatile(
-      "{ .reg .pred outside; setp.eq.b32 outside, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, "
-      "outside; }" ::"r"(shared_address(to)),
-      "l"(from), "r"(uint32_t{inside})
-      : "memory");
-}
+NC_DEVICE void copy_vector(void* to, const void* from, bool inside) { ptx::cp_async<256>(to, from, inside); }
 
 NC_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
-NC_DEVICE Words<4> load_matrices(uint32_t row) {
-  Words<4> pairs;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs.word[0]), "=r"(pairs.word[1]), "=r"(pairs.word[2]), "=r"(pairs.word[3])
-               : "r"(row)
-               : "memory");
-  return pairs;
-}
+NC_DEVICE Words<4> load_matrices(uint32_t row) { return ptx::ldmatrix(row); }
 
 NC_DEVICE void store_matrices(void* row, const Words<4>& pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
