@@ -72,6 +72,15 @@ UNITS = {
     "gfx1201": Unit(*_WMMA, (130, 440, 1000)),
 }
 
+# For each target, the general matmul's instructions for int8, FP8 and 16-bit values.
+_CDNA3 = ("v_mfma_i32", r"v_mfma_f32_\w+_fp8_fp8", r"v_mfma_f32_\w+bf16")
+GENERAL: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("sm_80", "sm_89", "sm_90a", *_BLACKWELL), ("IMMA", None, "HMMA")),
+    "gfx90a": (_CDNA3[0], None, _CDNA3[2]),
+    **dict.fromkeys(("gfx942", "gfx950"), _CDNA3),
+    **dict.fromkeys(("gfx1100", "gfx1201"), (None, None, None)),
+}
+
 WIDE_LOAD = r"LDG\.E\.128|global_load_(dwordx4|b128)"
 
 
@@ -124,10 +133,8 @@ def matmul_faults(kernel: Kernel) -> Iterator[str]:
         if not products or 4 * sum("gsb0" in product for product in products) > len(products):
             yield "has no wgmma, or waits for each one"
     elif mma_type := re.search(r"general_linear<\([\w:]+\)(\d)", kernel.name):
-        # It widens FP8 on NVIDIA, and leaves WMMA alone.
-        unit = UNITS[kernel.target]
-        wanted = (unit.int8, unit.fp8 if "gfx" in kernel.target else None, unit.halves)[int(mma_type[1])]
-        if wanted and "wmma" not in wanted and not re.search(wanted, kernel.code):
+        wanted = GENERAL[kernel.target][int(mma_type[1])]
+        if wanted and not re.search(wanted, kernel.code):
             yield f"has no {wanted}"
 
 
