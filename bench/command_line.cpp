@@ -26,16 +26,18 @@ Checks each operation against the CPU reference, then times it beside a kernel t
 Matrix products are checked too, and timed on their own:
 
   --ops=A,B,...      linear_fp8_tensor, linear_fp8_token, linear_int8_token, linear_fp8_block128,
-                     linear_fp8_group128; gated_fp8_tensor; weights_PRESET, with 16-bit activations; products
+                     linear_fp8_group128, linear_fp8_mxfp4, linear_fp8_int4; gated_fp8_tensor;
+                     weights_PRESET, with 16-bit activations; products
   --shapes=MxNxK,... default: four layers at six sizes of M; on the CPU, one small shape
   --layout=LAYOUT    of the activations' scales
   --activation=NAME  adds a bias, and identity, relu, relu2, gelu, gelu_tanh or silu; or swiglu for a gate
-  --accum=MODE       accurate (default) or fast
+  --accum=MODE       accurate (default), fast or batch_invariant
   --plans=A,B,...    names, as in narrow:32x64:2; a count of the cost model's best; or all
 
 So are whole layers of experts, with uniform routing and a SiLU gate:
 
-  --ops=A,B,...      experts_ and fp8_block128, fp8_token, int8_token, int4_group128, mxfp4 or nvfp4; experts
+  --ops=A,B,...      experts_ and fp8_block128, fp8_token, int8_token, int4_group128, mxfp4, nvfp4,
+                     fp8_mxfp4 or fp8_int4; experts
   --shapes=TxExKxHxI,...  tokens, experts, top k, hidden and intermediate sizes
                      (default: four layers at five sizes of T; on the CPU, one small shape)
   --plans=A,B,...    also times each of the two grouped products by these plans
@@ -123,6 +125,12 @@ void parse_shapes(const std::string& text, Options& options) {
   }
 }
 
+std::string checked_accum(const std::string& text) {
+  if (text != "accurate" && text != "fast" && text != "batch_invariant")
+    refuse(text, "accurate, fast or batch_invariant");
+  return text;
+}
+
 void parse_plans(const std::string& text, Options& options) {
   options.plans_given = true;
   if (text.find(':') == std::string::npos) {
@@ -166,7 +174,7 @@ Options parse(std::span<char*> arguments) {
   Options options;
   parse_operations("fp8_token,int8_token,fp8_group128,fp8_static,fp8_tensor", options);
   std::optional<Activation> activation;
-  bool fast_accum = false;
+  std::string accum = "accurate";
   int gap = 0;
   ScaleLayout layout = ScaleLayout::row_major;
   for (const std::string argument : arguments) {
@@ -187,7 +195,7 @@ Options parse(std::span<char*> arguments) {
       activation =
           named(value, Activation::identity, static_cast<Activation>(kActivationCount - 1), "an activation");
     } else if (flag == "--accum") {
-      fast_accum = is_second(value, "accurate", "fast");
+      accum = checked_accum(value);
     } else if (flag == "--force") {
       std::ranges::transform(split(value, ','), std::back_inserter(options.variants), parse_variant);
     } else if (flag == "--dtype") {
@@ -214,10 +222,12 @@ Options parse(std::span<char*> arguments) {
     if (product.a) product.a->scale_layout = layout;
     product.dtype = options.dtype;
     product.activation = activation;
-    product.fast_accum = fast_accum;
+    product.fast_accum = accum == "fast";
+    product.batch_invariant = accum == "batch_invariant";
   }
   for (Product& layer : options.expert_layers) layer.dtype = options.dtype;
-  if (!options.expert_layers.empty() && (activation || fast_accum || layout != ScaleLayout::row_major))
+  if (!options.expert_layers.empty() &&
+      (activation || accum != "accurate" || layout != ScaleLayout::row_major))
     throw std::invalid_argument("experts take no --activation, --accum or --layout");
   check_shapes(options);
   return options;
@@ -254,6 +264,8 @@ std::vector<Product> all_products() {
                                 {"linear_int8_token", int8_token, int8_token},
                                 {"linear_fp8_block128", fp8_group128, fp8_block128},
                                 {"linear_fp8_group128", fp8_group128, fp8_group128},
+                                {"linear_fp8_mxfp4", fp8_token, mxfp4},
+                                {"linear_fp8_int4", fp8_token, int4_group128},
                                 {"gated_fp8_tensor", fp8_tensor, fp8_tensor, true}};
   for (const auto& [preset, scheme] : all())
     products.push_back({"weights_" + std::string(preset), {}, scheme});
@@ -269,6 +281,8 @@ std::vector<Product> all_expert_layers() {
           {"experts_int8_token", int8_token, int8_token},
           {"experts_int4_group128", {}, int4},
           {"experts_mxfp4", {}, mxfp4},
+          {"experts_fp8_mxfp4", fp8_token, mxfp4},
+          {"experts_fp8_int4", fp8_token, int4},
           {"experts_nvfp4", {}, nvfp4}};
 }
 

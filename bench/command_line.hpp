@@ -51,6 +51,7 @@ struct Product {
   DType dtype = DType::bf16;
   std::optional<Activation> activation{};  // which comes with a bias
   bool fast_accum = false;
+  bool batch_invariant = false;
 
   DType out_dtype() const { return gated ? DType::e4m3 : dtype; }
 
@@ -64,7 +65,8 @@ struct Product {
             .out_dtype = out_dtype(),
             .prepacked = prepacked,
             .gated = gated,
-            .fast_accum = fast_accum};
+            .fast_accum = fast_accum,
+            .batch_invariant = batch_invariant};
   }
 };
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "api/geometry.hpp"
+#include "narrowcast/formats/element.hpp"
 
 namespace narrowcast::bench {
 
@@ -11,8 +12,8 @@ using support::require;
 
 bool prepacks(Device device, const Product& product) {
   DeviceFacts facts;
-  return !product.a && device.is_gpu() && gpu_facts(device.index, facts).ok() &&
-         prepack_helps(facts, product.w);
+  return (!product.a || formats::is_packed(product.w.format)) && device.is_gpu() &&
+         gpu_facts(device.index, facts).ok() && prepack_helps(facts, product.w);
 }
 
 Buffer normal_buffer(Device device, DType dtype, int64_t first, const Dims& shape) {

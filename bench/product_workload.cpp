@@ -46,7 +46,8 @@ TensorView ProductWorkload::out(size_t call) const {
 }
 
 LinearOptions ProductWorkload::options(const std::optional<LinearPlan>& plan) const {
-  LinearOptions options{.fast_accum = product_.fast_accum, .plan = plan};
+  LinearOptions options{
+      .fast_accum = product_.fast_accum, .plan = plan, .batch_invariant = product_.batch_invariant};
   options.activation = product_.activation.value_or(product_.gated ? Activation::silu : Activation::identity);
   if (product_.activation) options.bias = TensorView::contiguous(bias_.data(), DType::bf16, {shape_.n});
   if (product_.gated) options.out_scale_value = static_cast<float>(shape_.k) / 20;

@@ -23,7 +23,7 @@ set_target_properties(torch_stub PROPERTIES OUTPUT_NAME torch)
 # Apart from the module, since torch's headers include a pybind11 of their own.
 add_library(narrowcast_operators OBJECT
   csrc/expert_operators.cpp csrc/fused_operators.cpp csrc/layer_operators.cpp csrc/library.cpp
-  csrc/linear_operators.cpp csrc/operators.cpp csrc/tensors.cpp)
+  csrc/linear_operators.cpp csrc/operators.cpp csrc/product.cpp csrc/tensors.cpp)
 narrowcast_configure(narrowcast_operators)
 target_include_directories(narrowcast_operators SYSTEM PRIVATE ${torch_folder}/include)
 target_compile_definitions(narrowcast_operators PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)

@@ -26,6 +26,7 @@ def enumerators(header: str, name: str) -> list[str]:
 
 FORMATS = enumerators("scheme.hpp", "Format")
 DTYPES = enumerators("tensor.hpp", "DType")
+DECODINGS = enumerators("kernels/matmul/weights/arguments.hpp", "Decoding")
 LOOPS = enumerators("kernels/matmul/mma/arguments.hpp", "Loop")
 
 # For each target and format, the instructions that encode and decode it.
@@ -129,8 +130,11 @@ def hip_kernels(library: Path, llvm_suffix: str) -> Iterator[Kernel]:
 def matmul_faults(kernel: Kernel) -> Iterator[str]:
     if re.search("sm90_(grouped_)?linear", kernel.name):
         # The assembler waits after each product if it thinks that their registers are misused.
-        products = re.findall(r"GMMA\..*", kernel.code)
-        if not products or 4 * sum("gsb0" in product for product in products) > len(products):
+        waits = ["gsb0" in product for product in re.findall(r"GMMA\..*", kernel.code)]
+        shape = re.search(r"WeightOnlyShape<\([\w:]+\)(\d+), \([\w:]+\)(\d+)", kernel.name)
+        # FP8 by mxfp4 has a second loop, for weights that do not fold, which waits for each by design.
+        folds = shape and (DECODINGS[int(shape[1])], DTYPES[int(shape[2])]) == ("e2m1", "e4m3")
+        if all(waits) or (not folds and 4 * sum(waits) > len(waits)):
             yield "has no wgmma, or waits for each one"
     elif mma_type := re.search(r"general_linear<\([\w:]+\)(\d)", kernel.name):
         wanted = GENERAL[kernel.target][int(mma_type[1])]

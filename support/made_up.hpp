@@ -44,9 +44,10 @@ struct MadeUpProduct {
   int64_t batches = 1;
   DType values = DType::bf16;
   DType out_dtype = DType::bf16;
-  bool prepacked = true;  // where the activations are not quantized
+  bool prepacked = true;  // where the activations are not quantized, or the weight has four bits
   bool gated = false;
   bool fast_accum = false;
+  bool batch_invariant = false;
   bool grouped = false;  // then `batches` counts the experts, which share the m rows
 
   problem::Linear problem() const {
@@ -59,7 +60,8 @@ struct MadeUpProduct {
     };
     PrepackedView packed{w, {batches, n, k}};
     packed.memory = {address(), prepacked_size(packed)};
-    const Factor weight = !a && prepacked ? packed : factor(w, packed.shape);
+    const Factor weight =
+        (!a || formats::is_packed(w.format)) && prepacked ? packed : factor(w, packed.shape);
     const auto rows_of = [&](int64_t columns) {
       return grouped ? Dims{m, columns} : Dims{batches, m, columns};
     };
@@ -68,7 +70,8 @@ struct MadeUpProduct {
     problem::Linear result;
     require(api::linear_problem(factor(a, rows_of(k)), weight, gated ? &weight : nullptr,
                                 TensorView::contiguous(address(), out_dtype, rows_of(n)),
-                                {.fast_accum = fast_accum}, result, grouped ? &segments : nullptr));
+                                {.fast_accum = fast_accum, .batch_invariant = batch_invariant}, result,
+                                grouped ? &segments : nullptr));
     return result;
   }
 };

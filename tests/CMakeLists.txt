@@ -3,11 +3,13 @@ find_package(GTest REQUIRED)
 # One suite, linked once with the real runtime and once with the simulator.
 add_library(narrowcast_suite OBJECT
   cpp/bad_input_test.cpp
+  cpp/batch_invariance_test.cpp
   cpp/experts_test.cpp
   cpp/fused_test.cpp
   cpp/fuzz_test.cpp
   cpp/fuzzer.cpp
   cpp/harness.cpp
+  cpp/linear_fp8_by_4_bits_test.cpp
   cpp/linear_match_test.cpp
   cpp/linear_values_test.cpp
   cpp/linear_weights_test.cpp

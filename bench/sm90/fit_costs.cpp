@@ -13,12 +13,15 @@ struct Model {
   static constexpr const narrowcast::matmul::Family& kFamily = narrowcast::matmul::sm90::kFamily;
   static constexpr auto kCostsFor = narrowcast::matmul::sm90::costs_for;
   static constexpr std::array kFields{NC_FIELD(step_by_area),
+                                      NC_FIELD(split_k_step_by_area),
                                       NC_FIELD(step_by_channels),
                                       NC_FIELD(step_by_tokens),
                                       NC_FIELD(step_by_zero_rows),
                                       NC_FIELD(step_latency),
+                                      NC_FIELD(lone_step_latency),
                                       NC_FIELD(start),
                                       NC_FIELD(persistent_start),
+                                      NC_FIELD(pairing),
                                       NC_FIELD(persistent_epilogue_by_area),
                                       NC_FIELD(split_k_epilogue_by_area),
                                       NC_FIELD(reduction),

@@ -107,6 +107,7 @@ struct ExpertLayer {
   ExpertInput input{};
   ExpertInput down_input{};
   TensorView expert_map{};
+  bool batch_invariant = false;  // as in LinearOptions, for each token
 };
 
 // It depends on shapes, types and schemes alone. The CPU needs it too.

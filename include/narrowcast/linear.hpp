@@ -48,6 +48,9 @@ struct LinearOptions {
   std::optional<LinearPlan> plan{};  // in place of the tuning table's or the cost model's
 
   SwiGlu swiglu{};  // for gated_linear with Activation::swiglu
+
+  // A row's bytes then depend only on that row, the weight and the device. It overrides `fast_accum`.
+  bool batch_invariant = false;
 };
 
 // The output's shape. It is [0] if the two do not fit together; the product then says why.
@@ -57,7 +60,7 @@ Dims linear_shape(const Factor& a, const Factor& w);
 size_t linear_workspace_size(const Factor& a, const Factor& w);
 
 // At least that, and enough for every plan of the device's fastest family: 32 MB at most. With less, the mma
-// family cannot split K, and small products are slower.
+// family cannot split K, so small products are slower. So can be int8 pairs whose weight has zero points.
 size_t fastest_linear_workspace_size(Device device, const Factor& a, const Factor& w);
 
 // out = activation(a · wᵀ + bias). a is [..., M, K] and w is [..., N, K]; their batch dimensions match, or

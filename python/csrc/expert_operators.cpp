@@ -8,6 +8,7 @@
 
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/factor_arguments.hpp"
+#include "python/csrc/product.hpp"
 #include "python/csrc/swiglu.hpp"
 #include "python/csrc/tuning.hpp"
 
@@ -78,7 +79,7 @@ Tensor combine_operator(const Tensor& rows, const Tensor& slot_rows, Maybe sourc
   "Tensor x, Tensor ids, Tensor weights, Tensor? expert_map, " NC_FACTOR_SCHEMA("gate") NC_FACTOR_SCHEMA("up") NC_FACTOR_SCHEMA("down") \
   "Tensor? bias_gate, Tensor? bias_up, Tensor? bias_down, int input_scheme, int down_input_scheme, " \
   "float? code_max, float? min_scale, float? amax_limit, Tensor? input_scale, Tensor? down_input_scale, " \
-  "int activation" NC_SWIGLU_SCHEMA
+  "bool batch_invariant, int activation" NC_SWIGLU_SCHEMA
 
 struct LayerArguments {
   Maybe bias_gate;
@@ -91,6 +92,7 @@ struct LayerArguments {
   Number amax_limit;
   Maybe input_scale;
   Maybe down_input_scale;
+  bool batch_invariant;
   int64_t activation;
   double alpha;
   Number limit;
@@ -98,7 +100,7 @@ struct LayerArguments {
 
   ExpertLayer layer(Call& call, const FactorArguments& gate, const FactorArguments& up,
                     const FactorArguments& down) const {
-    const auto use = [](int64_t scheme) { return scheme < 0 ? Use::weight_only : Use::weight; };
+    const auto use = [](int64_t scheme) { return scheme < 0 ? Use::any_weight : Use::weight; };
     const auto scheme = [this](int64_t code) {
       return code < 0 ? std::nullopt : std::optional(scheme_of(code, code_max, min_scale, amax_limit));
     };
@@ -113,7 +115,8 @@ struct LayerArguments {
         .activation = static_cast<Activation>(activation),
         .swiglu = swiglu_of(alpha, limit, up_offset),
         .input = {scheme(input_scheme), call.laid_out("input_scale", input_scale, {})},
-        .down_input = {scheme(down_input_scheme), call.laid_out("down_input_scale", down_input_scale, {})}};
+        .down_input = {scheme(down_input_scheme), call.laid_out("down_input_scale", down_input_scale, {})},
+        .batch_invariant = batch_invariant};
   }
 };
 
@@ -128,7 +131,8 @@ struct WithWeights {
       ExpertLayer layer = LayerArguments{options...}.layer(call, {gate...}, {up...}, {down...});
       layer.expert_map = call.laid_out("expert_map", expert_map, {});
       TensorView input = call.rows("x", x);
-      if (layer.w_up.prepacked && input.shape.rank() == 2) input = call.aligned_rows(x, input);
+      if ((layer.w_up.prepacked || layer.batch_invariant) && input.shape.rank() == 2)
+        input = aligned_rows(call, input);
       const ExpertIds ids = call.ids(id_tensor);
       const TensorView factors = call.rows("weights", weights);
       const auto table = InstalledTable::get();
@@ -150,7 +154,7 @@ struct WithWeights {
 
 using Experts =
     WithFactorParts<WithWeights>::Operators<Maybe, Maybe, Maybe, int64_t, int64_t, Number, Number, Number,
-                                            Maybe, Maybe, int64_t, double, Number, double>;
+                                            Maybe, Maybe, bool, int64_t, double, Number, double>;
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("route", TORCH_BOX(&route_operator));

@@ -16,8 +16,8 @@ namespace narrowcast::python {
   "Tensor? " name ", Tensor? " name "_scale, int " name "_scheme, bool " name "_odd, Tensor? " name \
   "_zero_point, Tensor? " name "_global_scale, Tensor? " name "_offset, "
 
-// With quantized activations, copying a transposed weight costs less than the kernel that could read it.
-enum class Use : uint8_t { input, weight, weight_only };
+// Only `any_weight` may stay transposed.
+enum class Use : uint8_t { input, weight, any_weight };
 
 struct FactorArguments {
   Maybe data;
@@ -38,7 +38,7 @@ struct FactorArguments {
     if (scale && codes.shape.rank() == 1 && scale->dim() > 2)
       return prepacked_view(call, tensor(), *scale, scheme);
     const bool transposed = !formats::is_packed(scheme_of(scheme).format) && api::is_transposed(codes);
-    if (use == Use::input || !(api::has_matrices_apart(codes) || (use == Use::weight_only && transposed)))
+    if (use == Use::input || !(api::has_matrices_apart(codes) || (use == Use::any_weight && transposed)))
       codes = call.rows(names.data, tensor());
     if (!scale) return codes;
     return QuantizedArguments{tensor(), *scale, scheme, odd, zero_point, global_scale, offset}.view(

@@ -8,23 +8,17 @@
 
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/factor_arguments.hpp"
-#include "python/csrc/library.hpp"
+#include "python/csrc/product.hpp"
 #include "python/csrc/tuning.hpp"
 
 namespace narrowcast::python {
 namespace {
 
-Tensor multiply(Call& call, const Factor& a, const Factor& w, Maybe bias, DType dtype) {
+Tensor product(Call& call, const Factor& a, const Factor& w, Maybe bias, DType dtype) {
   const Dims shape = linear_shape(a, w);
   const TensorLayout layout{dtype, shape, contiguous_strides(shape)};
   Tensor out = call.allocate(layout);
-  const TensorView view = layout.view(out.data_ptr());
-  const LinearOptions options{.bias = call.bias("bias", bias), .plan = forced_plan};
-  if (multiply_by_library(call, a, w, view, options)) return out;
-  const auto table = InstalledTable::get();
-  Context context = call.context(fastest_linear_workspace_size(call.device(), a, w));
-  context.tuning = table.get();
-  call.finish(linear(context, a, w, view, options));
+  multiply(call, {a, w}, layout.view(out.data_ptr()), {.bias = call.bias("bias", bias), .plan = forced_plan});
   return out;
 }
 
@@ -32,9 +26,10 @@ Tensor multiply(Call& call, const Factor& a, const Factor& w, Maybe bias, DType 
 // scales.
 class QuantizedInput {
  public:
-  QuantizedInput(const Dims& shape, int64_t scheme)
-      : layout_(checked_layout(shape, scheme_of(scheme))),
-        scales_at_(formats::round_up(layout_.data.bytes(), size_t{256})) {}
+  QuantizedInput(const Dims& shape, int64_t scheme) : layout_(checked_layout(shape, scheme_of(scheme))) {
+    layout_.data = aligned_layout(layout_.data.dtype, layout_.data.shape);
+    scales_at_ = formats::round_up(layout_.data.bytes(), size_t{256});
+  }
 
   int64_t bytes() const { return static_cast<int64_t>(scales_at_ + layout_.scale.bytes()); }
 
@@ -47,7 +42,7 @@ class QuantizedInput {
 
  private:
   QuantizedLayout layout_;
-  size_t scales_at_;
+  size_t scales_at_ = 0;
 };
 
 Factor weight_of(Call& call, const Tensor& w, const Tensor& scale, int64_t scheme) {
@@ -69,7 +64,7 @@ std::tuple<Tensor, Tensor> quantize_for_several(const Tensor& x, int64_t x_schem
   const QuantizeOptions options = shared_options(call, a, x_scale, {}, none, none, none);
   raise_on_error(
       quantize(call.context(quantize_workspace_size(values, a.scheme, options)), values, a, options));
-  return {multiply(call, a, weight_of(call, w, w_scale, w_scheme), bias, values.dtype), std::move(memory)};
+  return {product(call, a, weight_of(call, w, w_scale, w_scheme), bias, values.dtype), std::move(memory)};
 }
 
 Tensor quantize_and_multiply(const Tensor& x, int64_t x_scheme, Maybe x_scale, const Tensor& w,
@@ -83,16 +78,16 @@ Tensor multiply_quantized(const Tensor& x, int64_t x_scheme, const Tensor& quant
   Call call(x);
   const TensorView values = call.view("x", x);
   const QuantizedView a = QuantizedInput(values.shape, x_scheme).view(call, quantized);
-  return multiply(call, a, weight_of(call, w, w_scale, w_scheme), bias, values.dtype);
+  return product(call, a, weight_of(call, w, w_scale, w_scheme), bias, values.dtype);
 }
 
 // For a weight [n, k] with no offset.
 Tensor multiply_prepacked(const Tensor& x, const Tensor& bytes, int64_t n, int64_t k, int64_t scheme,
                           Maybe bias) {
   Call call(x);
-  const TensorView values = call.aligned_rows(x, call.rows("a", x));
+  const TensorView values = call.rows("a", x);
   const PrepackedView w{scheme_of(scheme), {n, k}, DType::none, prepacked_memory(call, bytes)};
-  return multiply(call, values, w, bias, values.dtype);
+  return product(call, values, w, bias, values.dtype);
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {

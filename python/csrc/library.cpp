@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "api/expand.hpp"
+#include "api/copies.hpp"
 #include "api/geometry.hpp"
 #include "api/operand.hpp"
 #include "gpu/launch.hpp"
@@ -80,35 +80,14 @@ bool multiply_in_pieces(Call& call, const TensorView& x, const Factor& w, const 
   return true;
 }
 
-// `linear` knows no pair of small blocks, so those are checked here.
-bool is_sound(const Factor& a, const Factor& w, const TensorView& out, const LinearOptions& options,
-              bool small_blocks) {
-  LinearSurvey survey;
-  if (!small_blocks) return survey_linear({}, a, w, nullptr, out, options, survey).ok();
-  api::Arguments arguments;
-  api::operand(arguments, a, {api::kActivationNames});
-  api::operand(arguments, w, {api::kWeightNames});
-  Dims shape = a.view.shape;
-  shape.back() = w.view.shape[0];
-  arguments.rows("out", out, {out.dtype, shape}, api::Access::write);
-  const bool whole_blocks = a.view.shape.back() % 32 == 0;
-  return arguments.finish().ok() && whole_blocks &&
-         (!options.bias.present() || options.bias.shape == Dims{shape.back()}) &&
-         !options.out_scale.present() && !options.out_offset.present() && options.out_scale_value == 1 &&
-         options.out_offset_value == 0;
+// As MX formats and NVFP4 have.
+bool has_small_blocks(const Factor& factor) {
+  const Scheme& scheme = factor.view.scheme;
+  return !factor.plain && scheme.block.columns > 0 && scheme.block.columns <= 32 &&
+         size_of(formats::scale_dtype(scheme.scale_format)) == 1 && factor.view.shape.back() % 32 == 0;
 }
 
 }  // namespace
-
-bool have_small_blocks(const Factor& a, const Factor& w) {
-  const auto small = [](const Factor& each) {
-    const int columns = each.view.scheme.block.columns;
-    return !each.plain && columns > 0 && columns <= 32 &&
-           size_of(formats::scale_dtype(each.view.scheme.scale_format)) == 1;
-  };
-  return small(a) && small(w) && !a.prepacked && a.view.shape.rank() > 0 && w.view.shape.rank() > 1 &&
-         a.view.shape.back() == w.view.shape.back();
-}
 
 bool multiply_by_library(Call& call, const Factor& a, const Factor& w, const TensorView& out,
                          const LinearOptions& options) {
@@ -118,19 +97,20 @@ bool multiply_by_library(Call& call, const Factor& a, const Factor& w, const Ten
     return false;
 
   // The library rounds before anything else could be applied.
-  const bool bare = !options.plan && options.activation == Activation::identity && options.scale == 1 &&
-                    formats::holds_floats(out.dtype) &&
+  const bool bare = !options.plan && !options.batch_invariant && options.activation == Activation::identity &&
+                    options.scale == 1 && formats::holds_floats(out.dtype) &&
                     (!options.bias.present() || options.bias.dtype == out.dtype);
   if (!bare || w.view.shape.rank() != 2 || out.shape.rank() == 0 || api::element_count(out.shape) == 0 ||
       w.view.shape[1] == 0)
     return false;
   const int64_t tokens = api::element_count(out.shape) / out.shape.back();
   const bool weight_only = api::holds_values(a);
-  const bool small_blocks = have_small_blocks(a, w);
+  const bool small_blocks = has_small_blocks(w) && a.view.shape.rank() > 0 && has_small_blocks(a);
   if (!small_blocks && tokens < (weight_only ? least_weight_only_tokens(*facts) : kLeastFp8Tokens))
     return false;
 
-  if (!is_sound(a, w, out, options, small_blocks)) return false;
+  LinearSurvey survey;
+  if (!survey_linear({}, a, w, nullptr, out, options, survey).ok()) return false;
   if (weight_only) return multiply_in_pieces(call, a.view.data, w, out, options.bias);
   return !w.prepacked && !api::has_offset(a) && !api::has_offset(w) &&
          call_torch(call, out, a.view, w.view, options.bias, options.fast_accum);

@@ -6,9 +6,6 @@
 
 namespace narrowcast::python {
 
-// Whether both are in MX or NVFP4 blocks, which only a library multiplies as they are.
-bool have_small_blocks(const Factor& a, const Factor& w);
-
 // Returns whether it has written `out`. It leaves any call that `linear` would refuse to `linear`.
 bool multiply_by_library(Call& call, const Factor& a, const Factor& w, const TensorView& out,
                          const LinearOptions& options);

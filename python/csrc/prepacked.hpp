@@ -2,9 +2,11 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "narrowcast/narrowcast.hpp"
 #include "python/csrc/errors.hpp"
+#include "python/csrc/quantized_arguments.hpp"
 #include "python/csrc/scheme_code.hpp"
 #include "python/csrc/tensors.hpp"
 
@@ -26,6 +28,32 @@ inline PrepackedView prepacked_view(const Call& call, const Tensor& bytes, const
   PrepackedView view{scheme_of(scheme), {}, empty.dtype == DType::uint8 ? DType::none : empty.dtype, memory};
   if (empty.shape.rank() > 0) view.shape = Dims(std::span(empty.shape.begin(), empty.shape.end() - 1));
   return view;
+}
+
+inline PrepackedView prepacked_view_of(const Factor& w) {
+  return {w.view.scheme,
+          w.view.shape,
+          w.view.offset.dtype,
+          {static_cast<std::byte*>(w.view.data.data), static_cast<size_t>(w.view.data.shape[0])}};
+}
+
+// Adds the codes and the scale to `parts`, and then any zero point, global scale and offset. If it is
+// `stacked`, each matrix gets its own per-tensor or global scale.
+inline QuantizedView unpacked_copy(Call& call, PrepackedView w, bool stacked, std::vector<Tensor>& parts) {
+  w.scheme.scale_layout = ScaleLayout::row_major;
+  QuantizedLayout layout = checked_layout(w.shape, w.scheme);
+  if (stacked && w.scheme.block == Block::tensor())
+    layout.scale.shape = layout.zero_point.shape = {w.shape[0]};
+  if (stacked) layout.global_scale.shape = {w.shape[0]};
+  const QuantizedView out{w.scheme,
+                          w.shape,
+                          call.allocate(layout.data, parts),
+                          call.allocate(layout.scale, parts),
+                          call.allocate(layout.zero_point, parts),
+                          call.allocate(layout.global_scale, parts),
+                          call.allocate({w.offset_dtype, layout.scale.shape, layout.scale.strides}, parts)};
+  raise_on_error(unpack(call.context(), w, out));
+  return out;
 }
 
 // Returns the bytes that `view` then refers to.

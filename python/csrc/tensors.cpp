@@ -104,16 +104,6 @@ TensorView Call::output_rows(std::string_view name, const Tensor& tensor) {
   return result;
 }
 
-TensorView Call::aligned_rows(const Tensor& tensor, const TensorView& rows) {
-  const int64_t run = 16 / size_of(rows.dtype);
-  bool aligned = reinterpret_cast<uintptr_t>(rows.data) % 16 == 0;
-  for (int i = 0; i + 1 < rows.shape.rank(); ++i) aligned &= rows.shape[i] == 1 || rows.strides[i] % run == 0;
-  if (aligned) return rows;
-  Dims padded = rows.shape;
-  padded.back() += -padded.back() & (run - 1);
-  return view("a copy", copy_of(tensor, {rows.dtype, rows.shape, contiguous_strides(padded)}));
-}
-
 TensorView Call::laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout) {
   if (!tensor) return {};
   const TensorView direct = view(name, *tensor);

@@ -31,9 +31,6 @@ class Call {
   // The same for an output; `finish` copies it back.
   TensorView output_rows(std::string_view name, const Tensor& tensor);
 
-  // Given the tensor's `rows`: those, or a copy's that all start at multiples of 16 bytes.
-  TensorView aligned_rows(const Tensor& tensor, const TensorView& rows);
-
   // A view with these strides, of a copy if need be. Any other mismatch is the library's to report.
   TensorView laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout);
 
@@ -46,6 +43,9 @@ class Call {
   // Adds a new tensor to `outputs`, unless the layout is absent.
   TensorView allocate(const TensorLayout& layout, std::vector<Tensor>& outputs) const;
   Tensor allocate(const TensorLayout& layout) const;
+
+  // These live as long as the call.
+  std::vector<Tensor>& temporaries() { return temporaries_; }
 
   // A tensor that does not own the view's memory. Absent if the view is.
   MaybeTensor borrow(const TensorView& view) const;

@@ -10,6 +10,7 @@
 #include "api/message.hpp"
 #include "api/operand.hpp"
 #include "api/routing.hpp"
+#include "matmul/run.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "narrowcast/operations.hpp"
 
@@ -61,6 +62,11 @@ Status check_sizes(const TensorView& x, const ExpertIds& ids, const ExpertLayer&
   return validate(Dims{std::max(ids.tokens * ids.k, ids.tokens), std::max(up[1], up[2])}, Scheme{});
 }
 
+// Of codes in the workspace.
+problem::Matrix rows_of(const QuantizedView& q) {
+  return {static_cast<std::byte*>(q.data.data), q.data.strides[0]};
+}
+
 class LayerCall {
  public:
   LayerCall(const Context& context, const TensorView& x, const problem::Matrix& x_rows, const ExpertIds& ids,
@@ -83,7 +89,7 @@ class LayerCall {
                      .expected_rows = segments->expected_rows};
     }
     if (parts_.down_input && parts_.down_input->scheme == presets::fp8_group128)
-      up_.requantized = {down_.a.data, reinterpret_cast<float*>(down_.a.scale.data)};
+      up_.requantized = {rows_of(*parts_.down_input), static_cast<float*>(parts_.down_input->scale.data)};
     // The first product does not let the next kernel start before its own inputs are complete.
     down_.segments.settled = !up_.empty();
     return {};
@@ -92,10 +98,14 @@ class LayerCall {
   Status run() const {
     if (sorts()) NC_RETURN_IF_ERROR(api::dispatch(context_, sort_));
     NC_RETURN_IF_ERROR(prepare_input());
+    if (parts_.input && !up_.a.quantized())
+      NC_RETURN_IF_ERROR(dequantize(context_, *parts_.input, parts_.decoded_input));
     bool requantized = false;
     NC_RETURN_IF_ERROR(api::multiply(context_, up_, {}, &requantized));
     if (parts_.down_input && !requantized)
       NC_RETURN_IF_ERROR(quantize_rows(layer_.down_input, parts_.hidden, *parts_.down_input, {}));
+    if (parts_.down_input && !down_.a.quantized())
+      NC_RETURN_IF_ERROR(dequantize(context_, *parts_.down_input, parts_.decoded_down_input));
     NC_RETURN_IF_ERROR(api::multiply(context_, down_));
     return api::dispatch(context_, combine_);
   }
@@ -103,20 +113,40 @@ class LayerCall {
  private:
   bool sorts() const { return ids_.tokens != 1 || !context_.device.is_gpu(); }
 
+  // Where no tuned kernel takes a quantized input, it is decoded, and the product is weight-only.
+  template <class Reduce>
+  Status reduce_product(const Factor& input, const TensorView& decoded, problem::Linear& product,
+                        Reduce reduce) const {
+    NC_RETURN_IF_ERROR(reduce(input, product));
+    if (decoded.dtype != DType::none && context_.device.is_gpu() &&
+        !matmul::is_tuned(context_.device, product))
+      NC_RETURN_IF_ERROR(reduce(decoded, product));
+    return api::check_invariance(context_, "x", product);
+  }
+
   Status reduce_products() {
     const bool gated = layer_.w_gate.has_value();
     const SegmentsView sorted = parts_.segments.without_sources();
-    const LinearOptions options{.bias = gated ? layer_.bias_gate : layer_.bias_up,
-                                .activation = layer_.activation,
-                                .bias_up = gated ? layer_.bias_up : TensorView{},
-                                .swiglu = layer_.swiglu};
-    NC_RETURN_IF_ERROR(api::linear_problem(
-        parts_.input ? Factor(*parts_.input) : Factor(parts_.sorted_input ? parts_.rows : x_),
-        layer_.w_gate.value_or(layer_.w_up), gated ? &layer_.w_up : nullptr, parts_.hidden, options, up_,
-        parts_.sorted_input ? &sorted : &parts_.segments));
-    const Status down =
-        api::linear_problem(parts_.down_input ? Factor(*parts_.down_input) : Factor(parts_.hidden),
-                            layer_.w_down, nullptr, parts_.rows, {.bias = layer_.bias_down}, down_, &sorted);
+    const auto reduce_up = [&](const Factor& a, problem::Linear& product) {
+      const LinearOptions options{.bias = gated ? layer_.bias_gate : layer_.bias_up,
+                                  .activation = layer_.activation,
+                                  .bias_up = gated ? layer_.bias_up : TensorView{},
+                                  .swiglu = layer_.swiglu,
+                                  .batch_invariant = layer_.batch_invariant};
+      return api::linear_problem(a, layer_.w_gate.value_or(layer_.w_up), gated ? &layer_.w_up : nullptr,
+                                 parts_.hidden, options, product,
+                                 parts_.sorted_input ? &sorted : &parts_.segments);
+    };
+    const auto reduce_down = [&](const Factor& a, problem::Linear& product) {
+      return api::linear_problem(a, layer_.w_down, nullptr, parts_.rows,
+                                 {.bias = layer_.bias_down, .batch_invariant = layer_.batch_invariant},
+                                 product, &sorted);
+    };
+    NC_RETURN_IF_ERROR(
+        reduce_product(parts_.input ? Factor(*parts_.input) : Factor(parts_.sorted_input ? parts_.rows : x_),
+                       parts_.decoded_input, up_, reduce_up));
+    const Status down = reduce_product(parts_.down_input ? Factor(*parts_.down_input) : Factor(parts_.hidden),
+                                       parts_.decoded_down_input, down_, reduce_down);
     return down.ok() ? down : invalid("in the down projection, ", down.message());
   }
 
@@ -134,7 +164,7 @@ class LayerCall {
     NC_RETURN_IF_ERROR(quantize(context_, x_, q, {.scale = layer_.input.scale}));
     if (!parts_.unsorted) return {};
     // The rows of codes are padded, so an odd one has a byte to spare.
-    const problem::Matrix& codes = up_.a.data;
+    const problem::Matrix codes = rows_of(input);
     return api::dispatch(
         context_,
         problem::Spread{.slots = combine_.slots,

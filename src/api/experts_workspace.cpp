@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/geometry.hpp"
+#include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "narrowcast/operations.hpp"
 
@@ -70,7 +71,7 @@ bool sorting_the_input_pays(const ExpertIds& ids, const ExpertLayer& layer) {
   const Scheme scheme = layer.input.scheme.value_or(presets::fp8_token);
   return layer.w_up.view.shape[1] >= kLeastChannels && ids.tokens > 1 &&
          ids.tokens * ids.k / kLeastRows >= std::max<int64_t>(experts_of_all_ranks(layer), 1) &&
-         scheme.scale_format == ScaleFormat::fp32 && !scheme.zero_point;
+         scheme.scale_format == ScaleFormat::fp32 && !scheme.zero_point && !formats::is_packed(scheme.format);
 }
 
 }  // namespace
@@ -99,6 +100,14 @@ ExpertsWorkspace::ExpertsWorkspace(std::byte* memory, const TensorView& x, const
   std::byte* results = arena.take(std::max(rows_layout.bytes(), shares ? hidden_layout.bytes() : 0));
   rows = rows_layout.view(results);
   hidden = shares ? hidden_layout.view(results) : arena.take(hidden_layout);
+  const auto decoded = [](const std::optional<QuantizedView>& q, const Factor& w) {
+    return q && w.prepacked ? aligned_rows(DType::bf16, q->shape[0], q->shape[1]) : TensorLayout{};
+  };
+  const TensorLayout first = decoded(input, layer.w_up);
+  const TensorLayout second = decoded(down_input, layer.w_down);
+  std::byte* values = arena.take(std::max(first.bytes(), second.bytes()));
+  decoded_input = first.view(values);
+  decoded_down_input = second.view(values);
   bytes = arena.used();
 
   if (!input || !sorted_input || has_scale_for_each_expert(layer.input)) return;

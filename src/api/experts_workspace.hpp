@@ -22,6 +22,9 @@ struct ExpertsWorkspace {
   std::optional<QuantizedView> down_input;  // [R, I]
   TensorView hidden;                        // [R, I]
   TensorView rows;                          // [R, H]; before the second product, any sorted copy of `x`
+  // Room for either quantized input as bf16 values, where its weight is prepacked. Else they have no type.
+  TensorView decoded_input;
+  TensorView decoded_down_input;
   size_t bytes = 0;
 };
 

@@ -1,7 +1,6 @@
 #include "narrowcast/linear.hpp"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "api/activation.hpp"
@@ -40,19 +39,8 @@ const char* misfit(const Factor& a, const Factor& w) {
   if (y.rank() > 2 && x.rank() != 2 &&
       !(x.rank() == y.rank() && std::equal(x.begin(), x.end() - 2, y.begin())))
     return "their batch dimensions must be equal, unless one of them has two dimensions";
-  if (holds_values(a)) {
-    const DType dtype = a.view.data.dtype;
-    return dtype == DType::fp16 || dtype == DType::bf16 ? nullptr : "a must be fp16, bf16 or quantized";
-  }
-  const std::array schemes{a.view.scheme, w.view.scheme};
-  const bool fp8 = std::ranges::all_of(schemes, formats::is_fp8, &Scheme::format);
-  if (!fp8 && (schemes[0].format != Format::int8 || schemes[1].format != Format::int8))
-    return "both must be FP8, or both int8, unless a is fp16 or bf16";
-  if (std::ranges::any_of(schemes,
-                          [](const Scheme& s) { return s.block.columns > 0 && s.block.columns < 128; }))
-    return "a block must have 128 columns or more, unless a is fp16 or bf16";
-  return fp8 && (has_offset(a) || has_offset(w)) ? "FP8 cannot have an offset, unless a is fp16 or bf16"
-                                                 : nullptr;
+  const bool fits = !holds_values(a) || a.view.data.dtype == DType::fp16 || a.view.data.dtype == DType::bf16;
+  return fits ? nullptr : "a must be fp16, bf16 or quantized";
 }
 
 // In all that `misfit` reads, so that it need only see one of them.
@@ -75,6 +63,7 @@ class LinearCall {
       arguments_.workspace(context.workspace, std::max(linear_workspace_size(a_, w_), usable));
     }
     NC_RETURN_IF_ERROR(arguments_.finish());
+    NC_RETURN_IF_ERROR(api::check_invariance(context, "a", problem_));
     return api::multiply(context, problem_, options_.plan);
   }
 
@@ -134,7 +123,8 @@ class LinearCall {
     problem_.activation = options_.activation;
     problem_.swiglu = options_.swiglu;
     problem_.gated = w_up_ != nullptr;
-    problem_.fast_accum = options_.fast_accum;
+    problem_.batch_invariant = options_.batch_invariant;
+    problem_.fast_accum = options_.fast_accum && !options_.batch_invariant;
     problem_.a = api::operand(arguments_, a_, {api::kActivationNames, false, problem_.batches > 1});
     if (problem_.gated) {
       problem_.w[0] = weight(api::kGateNames, w_, "bias_gate", options_.bias, options_.scale);
@@ -204,6 +194,17 @@ Status api::linear_problem(const Factor& a, const Factor& w, const Factor* w_up,
   return LinearCall(a, w, w_up, out, options, segments).check(problem);
 }
 
+// Rows that are not aligned would go to another family, which adds in another order.
+Status api::check_invariance(const Context& context, std::string_view name, const problem::Linear& problem) {
+  if (!problem.batch_invariant || !context.device.is_gpu() || problem.empty() || problem.k == 0) return {};
+  const problem::Matrix& rows = problem.a.data;
+  const bool one_row = problem.a.matrix_bytes == 0 && problem.input_rows() <= 1;
+  const bool apart = rows.row_bytes % 16 == 0 && rows.row_bytes >= int64_t{problem.k} * problem.a.bits() / 8;
+  if (reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 && (one_row || apart)) return {};
+  return invalid("batch_invariant needs the rows of ", name,
+                 " to follow each other, and to start at multiples of 16 bytes; copy them");
+}
+
 Status api::multiply(const Context& context, const problem::Linear& problem,
                      const std::optional<LinearPlan>& plan, bool* requantized) {
   if (context.device.is_gpu()) return matmul::run(context, problem, plan, requantized);
@@ -242,8 +243,11 @@ size_t fastest_linear_workspace_size(Device device, const Factor& a, const Facto
   const size_t needed = linear_workspace_size(a, w);
   const Dims shape = linear_shape(a, w);
   if (!device.is_gpu() || !validate(shape, Scheme{}).ok() || api::element_count(shape) == 0) return needed;
-  return std::max(
-      needed, matmul::split_workspace_size(device, api::element_count(shape) / shape.back(), shape.back()));
+  const uint64_t rows = api::element_count(shape) / shape.back();
+  const bool sums_tokens = has_offset(w) && !holds_values(a);
+  const size_t sums =
+      sums_tokens ? std::min<uint64_t>(matmul::kMaxWorkspace, matmul::weight_sum_bytes(rows)) : 0;
+  return std::max({needed, sums, matmul::split_workspace_size(device, rows, shape.back())});
 }
 
 Status linear(const Context& context, const Factor& a, const Factor& w, const TensorView& out,

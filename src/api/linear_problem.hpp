@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "narrowcast/experts.hpp"
 #include "narrowcast/linear.hpp"
@@ -12,6 +13,9 @@ namespace narrowcast::api {
 Status linear_problem(const Factor& a, const Factor& w, const Factor* w_up, const TensorView& out,
                       const LinearOptions& options, problem::Linear& problem,
                       const SegmentsView* segments = nullptr);
+
+// `name` is that of the activations.
+Status check_invariance(const Context& context, std::string_view name, const problem::Linear& problem);
 
 // `requantized`, if given, is set if the product wrote `problem.requantized`.
 Status multiply(const Context& context, const problem::Linear& problem,

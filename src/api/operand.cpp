@@ -34,6 +34,7 @@ problem::Operand prepacked_operand(Arguments& arguments, const QuantizedView& q,
   if (!role.batched || q.shape.rank() < 3) result.panels.per_matrix = 0;
   result.scale = {memory + parts.scales_at(), parts.scale_dtype};
   if (parts.offset_dtype != DType::none) result.offset = {memory + parts.offsets_at(), parts.offset_dtype};
+  if (parts.row_exponents > 0) result.row_exponents = memory + parts.row_exponents_at();
   if (parts.global_scales > 0) result.global_scale = {memory + parts.global_scale_at()};
   result.matrix_global_scales = parts.global_scales > 1 ? 1 : 0;
   return result;
@@ -91,6 +92,9 @@ PrepackedParts::PrepackedParts(const Dims& shape, const Scheme& scheme, DType fl
   const uint64_t count = batch_count(shape) * panels.per_matrix;
   words = count * panels.units * formats::UnitOrder{scheme.format}.words();
   scales = count * panels.groups * formats::kPanelRows;
+  const bool mxfp4 = scheme.format == Format::e2m1 && scheme.block == Block::group(32) &&
+                     scale_dtype == DType::e8m0 && offset_dtype == DType::none;
+  row_exponents = mxfp4 ? count * formats::kPanelRows : 0;
 }
 
 problem::Operand operand(Arguments& arguments, const Factor& factor, const Role& role) {

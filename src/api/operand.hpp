@@ -27,14 +27,16 @@ struct PrepackedParts {
   DType scale_dtype;
   DType offset_dtype;      // int32 for zero points
   uint64_t global_scales;  // one for each matrix, where the scheme has two levels
+  uint64_t row_exponents;  // one for each row of MXFP4
 
   PrepackedParts(const Dims& shape, const Scheme& scheme, DType float_offset);
 
   size_t scales_at() const { return 4 * words; }
   size_t offsets_at() const { return scales_at() + scales * size_of(scale_dtype); }
-  size_t global_scale_at() const {
+  size_t row_exponents_at() const {
     return offsets_at() + (offset_dtype == DType::none ? 0 : scales * size_of(offset_dtype));
   }
+  size_t global_scale_at() const { return row_exponents_at() + row_exponents; }
   size_t bytes() const { return global_scale_at() + global_scales * sizeof(float); }
 };
 

@@ -1,7 +1,7 @@
 #include "narrowcast/prepack.hpp"
 
+#include "api/copies.hpp"
 #include "api/dispatch.hpp"
-#include "api/expand.hpp"
 #include "api/geometry.hpp"
 #include "api/message.hpp"
 #include "api/operand.hpp"
@@ -40,8 +40,8 @@ Status move(const Context& context, const QuantizedView& plain, const PrepackedV
                                  .batches = static_cast<uint32_t>(api::batch_count(plain.shape)),
                                  .n = static_cast<uint32_t>(api::matrix_rows(plain.shape)),
                                  .k = static_cast<uint32_t>(plain.shape.back()),
-                                 .words = parts.words,
                                  .scales = parts.scales,
+                                 .row_exponents = parts.row_exponents,
                                  .bytes = parts.bytes(),
                                  .plain = api::operand(arguments, plain, unpack ? to : from),
                                  .packed = api::operand(arguments, packed, unpack ? from : to)};
@@ -63,6 +63,34 @@ Status api::expand(const Context& context, const Factor& w, int64_t first_row, c
       .out = arguments.rows("out", out, {out.dtype, {out.shape[0], k}}, Access::write)};
   NC_RETURN_IF_ERROR(arguments.finish());
   return gpu::run(context, problem);
+}
+
+Status api::copy_rows(const Context& context, const TensorView& from, const TensorView& to) {
+  const auto as_bytes = [](TensorView view) {
+    const int64_t size = size_of(view.dtype);
+    for (int i = 0; i + 1 < view.shape.rank(); ++i) view.strides[i] *= size;
+    view.shape.back() *= size;
+    view.dtype = DType::e4m3;
+    return view;
+  };
+  const TensorView bytes = as_bytes(from);
+  Arguments arguments;
+  const problem::Prepack problem{
+      .batches = static_cast<uint32_t>(batch_count(bytes.shape)),
+      .n = static_cast<uint32_t>(matrix_rows(bytes.shape)),
+      .k = static_cast<uint32_t>(bytes.shape.back()),
+      .plain = operand(arguments, bytes, {kWeightNames, true, true}),
+      .packed = operand(arguments, as_bytes(to), {kOutputNames, false, true, Access::write})};
+  NC_RETURN_IF_ERROR(arguments.finish());
+  return gpu::run(context, problem);
+}
+
+Status api::widen_scales(const Context& context, const problem::Operand& from, const TensorView& to) {
+  const formats::ScaleGrid& grid = from.scale_grid;
+  return gpu::run(context, problem::CopyScales{from.scale,
+                                               {static_cast<std::byte*>(to.data)},
+                                               grid,
+                                               {ScaleLayout::row_major, grid.rows, grid.columns}});
 }
 
 size_t prepacked_size(const PrepackedView& view) {

@@ -4,6 +4,7 @@
 
 #include "cpu_ref/loops.hpp"
 #include "cpu_ref/reference.hpp"
+#include "narrowcast/problem/folding.hpp"
 
 namespace narrowcast::cpu_ref {
 namespace {
@@ -45,6 +46,11 @@ void run(const Context& /*context*/, const problem::Prepack& problem) {
       move(problem, plain.global_scale_of(batch), 0, packed.global_scale_of(batch), 0);
     for (uint32_t row = 0; row < problem.n; ++row) {
       move_codes(problem, batch, row);
+      if (!problem.unpack && packed.row_exponents != nullptr) {
+        packed.row_exponents[packed.panels.panel_of(batch, row) * formats::kPanelRows +
+                             row % formats::kPanelRows] =
+            std::byte{problem::row_exponent(problem, batch, row, read<uint8_t>)};
+      }
       for (uint32_t group = 0; group < plain.scale_grid.columns; ++group) {
         const formats::Cell cell{row, group << plain.log2_block_columns};
         move(problem, plain.scale, plain.scale_index(batch, cell), packed.scale,

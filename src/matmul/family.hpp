@@ -23,7 +23,7 @@ struct Candidate {
   size_t instance = 0;       // in the family's own table of kernels
   float microseconds = 0;    // the cost model's estimate
   bool requantizes = false;  // it writes the problem's `requantized`
-  size_t workspace = 0;      // bytes that it needs for sums over parts of K
+  size_t workspace = 0;      // bytes that it needs for sums over parts of K, or of tokens' codes
 };
 
 enum class WeightLayout : uint8_t { plain, panels };

@@ -40,7 +40,8 @@ void keep_alignment(T*&... addresses) {
 // An address that is not listed here costs time, and no wrong plan.
 problem::Linear without_addresses(problem::Linear problem) {
   for (problem::Operand* each : std::array<problem::Operand*, 3>{&problem.a, problem.w, problem.w + 1})
-    keep_alignment(each->data.data, each->scale.data, each->offset.data, each->global_scale.data);
+    keep_alignment(each->data.data, each->scale.data, each->offset.data, each->global_scale.data,
+                   each->row_exponents);
   problem::Segments& segments = problem.segments;
   keep_alignment(problem.out.data, problem.out_scale.array.data, problem.out_offset.array.data,
                  problem.w[0].bias.data, problem.w[1].bias.data, problem.requantized.codes.data,
@@ -108,6 +109,8 @@ std::vector<Candidate> candidates(const problem::Linear& problem, const DeviceFa
     std::ranges::sort(added, {}, [](const Candidate& each) {
       return std::tuple(each.microseconds, each.instance, each.plan.cluster);
     });
+    // Each family adds in an order of its own.
+    if (problem.batch_invariant && !all.empty()) break;
   }
   return all;
 }
@@ -137,6 +140,7 @@ TuningKey tuning_key(const problem::Linear& problem, const DeviceFacts& facts) {
   types += name(problem.out_dtype);
   if (problem.gated) types += " gated";
   if (problem.fast_accum) types += " fast_accum";
+  if (problem.batch_invariant) types += " batch_invariant";
   if (problem.grouped || problem.batches > 1)
     types += (problem.grouped ? " experts=" : " batches=") + std::to_string(problem.batches);
   return {facts.name, types, problem.n, problem.k};

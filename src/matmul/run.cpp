@@ -80,6 +80,13 @@ size_t split_workspace_size(Device device, uint64_t rows, int64_t n) {
   return std::min<uint64_t>(split_bytes(2 * rows, n, splits), kMaxWorkspace);
 }
 
+bool is_tuned(Device device, const problem::Linear& problem) {
+  const DeviceFacts* facts = nullptr;
+  std::span<const Candidate> all;
+  return find_candidates({.device = device}, problem, facts, all).ok() && !all.empty() &&
+         all.front().family != families().back();
+}
+
 Status run(const Context& context, const problem::Linear& problem, const std::optional<LinearPlan>& forced,
            bool* requantized) {
   const DeviceFacts* facts = nullptr;

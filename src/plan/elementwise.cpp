@@ -51,9 +51,19 @@ Launch<kernels::FnuzCodesArgs> make(const problem::FnuzCodes& problem, const Dev
 }
 
 Launch<kernels::PrepackArgs> make(const problem::Prepack& problem) {
-  const uint64_t blocks =
-      (problem.words + problem.scales + kernels::kPrepackThreads - 1) / kernels::kPrepackThreads;
-  return {.threads = kernels::kPrepackThreads, .args = {.grid = {.blocks = blocks}, .problem = problem}};
+  const auto blocks_for = [](uint64_t count) {
+    return (count + kernels::kPrepackThreads - 1) / kernels::kPrepackThreads;
+  };
+  kernels::PrepackArgs args{.problem = problem};
+  args.first_for_scales = problem.unpack ? 0 : blocks_for(problem.row_exponents);
+  args.first_for_codes = args.first_for_scales + blocks_for(problem.scales);
+  args.runs =
+      formats::ceil_div(formats::code_bytes(problem.plain.format, problem.k), kernels::kPrepackRowBytes);
+  args.grid.blocks = args.first_for_codes + uint64_t{problem.batches} * args.runs *
+                                                formats::ceil_div(problem.n, formats::kPanelRows);
+  return {.threads = kernels::kPrepackThreads,
+          .args = args,
+          .shared_bytes = formats::kPanelRows * kernels::kPrepackPitch};
 }
 
 Launch<kernels::ExpandArgs> make(const problem::Expand& problem) {

@@ -361,8 +361,6 @@ TEST(ExpertArguments, ALayerThatIsRefusedWritesNothing) {
   EXPECT_THAT(changed([&](ExpertLayer& layer) { layer.bias_gate = weights; }), HasSubstr("without w_gate"));
   EXPECT_THAT(changed([](ExpertLayer& layer) { layer.down_input.scheme = presets::fp8_tensor; }),
               HasSubstr("would mix tokens"));
-  EXPECT_THAT(changed([](ExpertLayer& layer) { layer.down_input.scheme = presets::int8_token; }),
-              HasSubstr("both must be FP8"));
   EXPECT_THAT(changed([](ExpertLayer& layer) { layer.activation = Activation::swiglu; }),
               HasSubstr("needs an up projection"));
 }

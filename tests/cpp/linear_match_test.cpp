@@ -87,11 +87,11 @@ TEST_P(LinearMatch, UsualOperands) {
     const Format format = random.pick({Format::e4m3, Format::e4m3, Format::int8, Format::int8, Format::e5m2});
     const bool blockwise = random.one_in(2);
     Scheme a{format, blockwise ? kGroup : random.pick({Block::tensor(), Block::token()})};
-    const Scheme w{format, blockwise ? random.pick({Block::tile(), Block::tile(), kGroup, Block::token()})
-                                     : random.pick({Block::tensor(), Block::token()})};
+    Scheme w{format, blockwise ? random.pick({Block::tile(), Block::tile(), kGroup, Block::token()})
+                               : random.pick({Block::tensor(), Block::token()})};
     a.scale_layout =
         random.pick({ScaleLayout::row_major, ScaleLayout::column_major, ScaleLayout::column_major_aligned});
-    a.zero_point = format == Format::int8 && !blockwise && random.one_in(2);
+    (round % 2 == 0 ? a : w).zero_point = format == Format::int8 && !blockwise && random.one_in(2);
     const auto [a_shape, w_shape] = shapes();
     Product product{small_integers(random, a, a_shape), small_integers(random, w, w_shape)};
     finish(product, true);
@@ -124,6 +124,40 @@ TEST_P(LinearMatch, AnyQuantizedOperands) {
   }
 }
 
+TEST_P(LinearMatch, AnyPairOfSchemes) {
+  for (int round = 0; round < rounds() && !HasFailure(); ++round) {
+    const auto side = [&](const Dims& shape) {
+      const auto format = static_cast<Format>(random.between(0, formats::kFormatCount - 1));
+      const Block block = random.pick(
+          {Block::tensor(), Block::token(), Block::group(16 << random.between(0, 4)), Block::tile()});
+      Side result = small_integers(random, any_scales({format, block}), shape);
+      maybe_add_offset(result);
+      return result;
+    };
+    const auto [a_shape, w_shape] = shapes();
+    Product product{side(a_shape), side(w_shape)};
+    product.w.prepacked = random.one_in(2);
+    finish(product, random.one_in(2));
+    expect_reference(product);
+  }
+}
+
+TEST_P(LinearMatch, Fp8ByFourBits) {
+  for (int round = 0; round < (is_simulated(device()) ? 6 : 300) && !HasFailure(); ++round) {
+    Scheme scheme = presets::mxfp4;
+    if (random.one_in(2)) {
+      scheme = {Format::int4, random.pick({kGroup, kGroup, Block::group(256), Block::token(), Block::tile()}),
+                random.pick({ScaleFormat::fp32, ScaleFormat::bf16, ScaleFormat::fp16})};
+    }
+    const auto [a_shape, w_shape] = shapes();
+    Product product{small_integers(random, random.pick({presets::fp8_token, presets::fp8_tensor}), a_shape),
+                    small_integers(random, scheme, w_shape)};
+    product.w.prepacked = true;
+    finish(product, true);
+    expect_reference(product);
+  }
+}
+
 TEST_P(LinearMatch, WeightOnly) {
   for (int round = 0; round < 2 * rounds() && !HasFailure(); ++round) {
     const Format format = random.pick({Format::e4m3, Format::e4m3fnuz, Format::e5m2, Format::int8,
@@ -149,8 +183,8 @@ TEST_P(LinearMatch, UsualPrepackedWeights) {
                      presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token});
     if (scheme != presets::nvfp4 && scheme != presets::hif8_token && !random.one_in(3)) {
       scheme = any_scales(
-          {scheme.format, random.pick({Block::tensor(), Block::token(), Block::tile(), Block::group(32),
-                                       Block::group(64), kGroup, Block::group(256)})});
+          {scheme.format, random.pick({Block::tensor(), Block::token(), Block::tile(), Block::group(16),
+                                       Block::group(32), Block::group(64), kGroup, Block::group(256)})});
     }
     const auto [a_shape, w_shape] = shapes();
     Product product{activations(a_shape), small_integers(random, scheme, w_shape)};
@@ -166,10 +200,11 @@ TEST_P(LinearMatch, PrepackingMatchesTheReferenceAndCanBeUndone) {
     const Format format = random.pick({Format::e4m3, Format::int8, Format::int4, Format::e2m1, Format::hif8});
     const Block block = random.pick(
         {Block::tensor(), Block::token(), Block::tile(), Block::group(16 << random.between(0, 4))});
-    Scheme scheme = any_scales({format, block});
+    Scheme scheme = random.one_in(6) ? presets::mxfp4 : any_scales({format, block});
     if (scheme.scale_layout != ScaleLayout::column_major) scheme.scale_layout = ScaleLayout::row_major;
     Side w = small_integers(random, scheme, shapes().second);
     for (uint8_t& byte : w.q.data) byte = random.between(0, 255);
+    if (scheme == presets::mxfp4) w.q.scale[0] = random.between(0, 255);
     maybe_add_offset(w);
     std::vector<Bytes> packed_bytes;
     for (const Device on : {Device::cpu(), device()}) {
@@ -196,18 +231,19 @@ TEST_P(LinearMatch, PrepackingMatchesTheReferenceAndCanBeUndone) {
 TEST_P(LinearMatch, ManyTiles) {
   if (is_simulated(device())) GTEST_SKIP() << "too slow to simulate";
   const std::array schemes{presets::fp8_token, presets::fp8_group128, presets::int8_token,
-                           presets::int4_group128};
+                           presets::int4_group128, presets::mxfp4};
   for (size_t round = 0; round < 3 * schemes.size(); ++round) {
-    const Scheme& a = schemes[round % schemes.size()];
+    const Scheme& named = schemes[round % schemes.size()];
+    const Scheme& a = named == presets::mxfp4 ? presets::fp8_token : named;
     // Dense, and then with a few large experts and with many small ones.
     const int64_t experts = std::array{0, 2, 40}[round / schemes.size()];
     const int64_t n = experts == 40 ? 520 : 2008;
     const bool weight_only = a == presets::int4_group128;
-    const Scheme w = a == presets::fp8_group128 ? presets::fp8_block128 : a;
+    const Scheme w = a == presets::fp8_group128 ? presets::fp8_block128 : named;
     Product product{weight_only ? activations({2400, 1424}) : small_integers(random, a, {2400, 1424}),
                     small_integers(random, w, experts == 0 ? Dims{n, 1424} : Dims{experts, n, 1424})};
     if (experts > 0) add_random_segments(random, product);
-    product.w.prepacked = weight_only;
+    product.w.prepacked = formats::is_packed(w.format);
     product.out_dtype = DType::bf16;
     const PlacedProduct placed(device(), product);
     const std::vector<float> expected = placed.run(LinearPlan{LinearPlan::Kernel::portable, 64, 128});

@@ -203,9 +203,6 @@ TEST(LinearArguments, MisfitsAreRefusedWithBothShapesAndSchemes) {
               AllOf(HasSubstr("a is [4, 64] e4m3 with fp32 scales in blocks of (1, -1)"),
                     HasSubstr("w is [8, 32] e4m3 with fp32 scales in blocks of (128, 128)"),
                     HasSubstr("last dimensions")));
-  EXPECT_THAT(refusal({a, Side::of(int8_token, {8, 64}, kOnes)}),
-              HasSubstr("both must be FP8, or both int8"));
-  EXPECT_THAT(refusal({a, Side::of(presets::mxfp8, {8, 64}, kOnes)}), HasSubstr("128 columns or more"));
   EXPECT_THAT(refusal({a, Side::of(DType::bf16, {8, 64}, kOnes)}), HasSubstr("must be quantized"));
   EXPECT_THAT(refusal({Side::of(DType::fp32, {4, 64}, kOnes), w}),
               HasSubstr("a must be fp16, bf16 or quantized"));

@@ -2,7 +2,7 @@
 // warning for products that it cannot take.
 #include <gmock/gmock.h>
 
-#include "api/expand.hpp"
+#include "api/copies.hpp"
 #include "tests/cpp/planning.hpp"
 #include "tests/cpp/products.hpp"
 
@@ -71,7 +71,7 @@ TEST(MmaPlan, ALargeProductOnTheGeneralKernelHasAReason) {
   };
   using namespace presets;
   EXPECT_THAT(why({.w = mxfp4, .prepacked = false}), HasSubstr("pass it through prepack"));
-  EXPECT_THAT(why({.w = {Format::int4, Block::group(16)}}, kH100), HasSubstr("groups of 32"));
+  EXPECT_THAT(why({.w = {Format::int4, Block::group(16)}}), HasSubstr("groups of 32"));
   EXPECT_THAT(why({.a = fp8_token, .w = fp8_token, .m = 2, .k = 4100}), HasSubstr("pad K"));
   EXPECT_THAT(why({.a = fp8_token, .w = {Format::e5m2}}), HasSubstr("different formats"));
   EXPECT_THAT(why({.w = mxfp4, .m = 1 << 14, .out_dtype = DType::int8}), HasSubstr("8-bit output"));

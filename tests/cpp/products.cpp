@@ -81,8 +81,9 @@ std::ostream& operator<<(std::ostream& stream, const Product& product) {
   return stream << "a " << describe(product.a) << "; w " << describe(product.w)
                 << api::text(product.w_up ? "; gated " : "; ", product.segments ? "grouped " : "",
                              product.options.activation, " bias ", product.bias.dtype,
-                             product.options.fast_accum ? " fast" : "", " to ", product.out_dtype, " at ",
-                             product.out_placement.offset, " gap ", product.out_placement.gap);
+                             product.options.fast_accum ? " fast" : "",
+                             product.options.batch_invariant ? " invariant" : "", " to ", product.out_dtype,
+                             " at ", product.out_placement.offset, " gap ", product.out_placement.gap);
 }
 
 Values integers(const std::vector<int32_t>& values) {
@@ -336,14 +337,22 @@ std::vector<Product> products_for_every_kernel(Random& random, int64_t m, bool g
   }
   products.push_back(products.front());
   products.back().options.fast_accum = true;
-  for (const Scheme& scheme : {presets::int4_group128, presets::int8_token, presets::fp8_token,
-                               presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
-    for (const DType dtype : {DType::bf16, DType::fp16}) {
-      products.push_back(
-          {Side::of(dtype, {m, 128}, small(random, 8)), small_integers(random, scheme, shape)});
-      products.back().w.prepacked = true;
-    }
+  const auto add_prepacked = [&](const Side& a, const Scheme& scheme) {
+    products.push_back({a, small_integers(random, scheme, shape)});
+    products.back().w.prepacked = true;
+    products.push_back(products.back());
+    products.back().options.batch_invariant = true;
+  };
+  for (const Scheme& scheme :
+       {presets::int4_group128, Scheme{Format::int4, Block::group(16)}, presets::int8_token,
+        presets::fp8_token, presets::mxfp4, presets::nvfp4, presets::hif8_token}) {
+    for (const DType dtype : {DType::bf16, DType::fp16})
+      add_prepacked(Side::of(dtype, {m, 128}, small(random, 8)), scheme);
   }
+  for (const Scheme& scheme : {presets::int4_group128, presets::mxfp4})
+    add_prepacked(small_integers(random, presets::fp8_token, {m, 128}), scheme);
+  products.push_back(products.back());
+  products.back().options = {.fast_accum = true};
   for (size_t i = 0; grouped && i < products.size(); ++i) add_random_segments(random, products[i]);
   return products;
 }

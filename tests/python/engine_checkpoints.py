@@ -51,6 +51,8 @@ FORMATS = {
     "int4 with zero points": _converted(nc.Scheme("int4", (1, 64), zero_point=True)),
     "nvfp4": _converted("nvfp4"),
     "mxfp4": _converted("mxfp4"),
+    "fp8 by int4": _converted("int4_group128", activations="fp8_token"),
+    "fp8 by mxfp4": _converted("mxfp4", activations="fp8_token"),
     "mxfp8": _converted("mxfp8"),
     "gpt-oss": _converted("mxfp4", format="mxfp4"),
     "awq": _made(makers.awq, quant_method="awq", bits=4, group_size=128, zero_point=True, version="gemm"),

@@ -190,7 +190,7 @@ def test_bench_times_the_experts(tmp_path):
     options = ["--layers=16x2x512x256", "--peers=torch", f"--json={tmp_path / 'out.json'}"]
     assert main(["bench", "experts", *options, "--tokens", "1", "300"]) == 0
     report = json.loads((tmp_path / "out.json").read_text())
-    assert len(report["results"]) == 6 * 3
+    assert len(report["results"]) == 8 * 3
     assert all(each["us"]["narrowcast"] > each["floor_us"] for each in report["results"])
     assert report["failures"] == [] or torch.cuda.get_device_capability() != (9, 0)
 

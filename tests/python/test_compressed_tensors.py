@@ -10,7 +10,7 @@ from helpers import assert_same_bytes
 theirs = pytest.importorskip("compressed_tensors.quantization")
 compressors = pytest.importorskip("compressed_tensors.compressors")
 helpers = pytest.importorskip("compressed_tensors.quantization.utils")
-pytestmark = pytest.mark.filterwarnings("ignore:no kernel multiplies")
+pytestmark = pytest.mark.filterwarnings("ignore:no 8-bit kernel multiplies")
 
 BF16 = 2**-7  # they round a scale, and then its product
 

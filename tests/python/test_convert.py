@@ -404,7 +404,6 @@ def test_a_damaged_source(source, capsys, damage, message):
     ("scheme", "options", "message"),
     [
         ("hif8_token", [], "no checkpoint format holds HiFloat8"),
-        ("int4_group128", ["--activations=fp8_token"], "cannot multiply"),
         ("fp8_token", ["--format=fp8"], "the fp8 format holds fp8_block128"),
         ("fp8_token", ["--skip=layers"], "has no layer"),
     ],

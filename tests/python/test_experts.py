@@ -368,7 +368,6 @@ def test_bad_arguments_are_named():
             "down_input_scale",
         ),
         (lambda: nc.Experts(gate, up, down, input_scale=1.0), ValueError, "needs per-tensor"),
-        (lambda: nc.Experts(gate, up, down, activations="int8_token"), ValueError, "both must be FP8"),
         (lambda: nc.Experts(gate, up, down, activations="nvfp4"), ValueError, "one level"),
         (lambda: nc.Experts(gate, up, up), ValueError, r"\[E, H, I\]"),
         (lambda: nc.Experts(down, up, down), ValueError, "one shape"),

@@ -168,7 +168,7 @@ def test_a_calls_bias_stands_in_for_the_layers(device, cpu_products, activations
         ("fp8_token", "fp8_token", {"sm90", "mma"}),
         ("fp8_block128", "fp8_group128", {"sm90", "mma"}),
         (nc.Scheme("e5m2", (1, -1)), None, {"mma"}),
-        (nc.Scheme("int4", (1, 16)), None, set()),
+        (nc.Scheme("int4", (1, 16)), None, {"sm90"}),
     ],
 )
 def test_layers_know_their_kernels(device, weights, activations, tuned):
@@ -176,4 +176,6 @@ def test_layers_know_their_kernels(device, weights, activations, tuned):
     experts = nc.Experts(*[nc.stack([weight] * 2)] * 3, activations=activations)
     in_use = native.gpu_facts(0).matmul_families if device.type == "cuda" else []
     expected = next((each for each in in_use if each in tuned), "general")
-    assert nc.Linear(weight, None, activations).matmul_family == experts.matmul_family == expected
+    assert experts.matmul_family == expected
+    # Hopper has a dense kernel for each of these.
+    assert nc.Linear(weight, None, activations).matmul_family == ("sm90" if "sm90" in in_use else expected)

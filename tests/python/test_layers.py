@@ -223,7 +223,7 @@ def test_a_backward_pass_is_refused(device, compiled):
         ({"weight": torch.ones(4, 32)}, TypeError, "from_float"),
         ({"weight": nc.quantize(torch.ones(2, 4, 32), "fp8_token")}, ValueError, r"must be \[N, K\]"),
         ({"bias": torch.ones(5)}, ValueError, r"bias has shape \[5\]"),
-        ({"activations": "int8_token"}, ValueError, "int8_token activations cannot multiply fp8_token"),
+        ({"batch_invariant": 1}, TypeError, "True or False"),
         ({"input_scale": 1.0}, ValueError, "per-tensor activations"),
         ({"input_order": torch.zeros(32, dtype=torch.int32)}, ValueError, "each number from 0 to 31"),
     ],
@@ -258,8 +258,8 @@ def test_which_layers_are_replaced(options, expected):
 
 def test_a_refusal_leaves_the_model_whole():
     model = mixed_model()
-    with pytest.raises(ValueError, match="cannot multiply"):
-        nc.quantize_model(model, "int4_group128", "fp8_token")
+    with pytest.raises(ValueError, match="tokens share"):
+        nc.quantize_model(model, "int4_group128", "fp8_tensor", batch_invariant=True)
     with pytest.raises(ValueError, match=r"Linear\.from_float"):
         nc.quantize_model(model.a, "fp8_token")
     model.moe.experts[0].weight.data[3, 4] = torch.nan

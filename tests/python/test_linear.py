@@ -130,8 +130,6 @@ def test_operands_that_do_not_fit_are_named_in_full(device):
     a, w = operands(device)[0], operands(device, k=128, pair=PAIRS[3])[1]
     with pytest.raises(ValueError, match=r"\[5, 256\].*e4m3.*\[48, 128\].*128"):
         nc.linear(a, w)
-    with pytest.raises((TypeError, ValueError), match=r"\[5, 256\].*e4m3.*\[48, 256\].*int8"):
-        nc.linear(a, operands(device, pair=PAIRS[-2])[1])
 
 
 @pytest.mark.parametrize(

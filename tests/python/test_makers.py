@@ -12,7 +12,7 @@ import narrowcast as nc
 from checkpoints import edit_json, edit_tensors, files, logits, quantized_layers, relative_error, small_model
 from narrowcast._checkpoint.source import Source
 
-pytestmark = pytest.mark.filterwarnings("ignore:no kernel multiplies")
+pytestmark = pytest.mark.filterwarnings("ignore:no 8-bit kernel multiplies")
 
 FIXTURES = Path(__file__).parent / "fixtures" / "makers"
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64}

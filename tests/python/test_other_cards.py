@@ -143,15 +143,16 @@ def test_many_tokens_go_to_the_library():
 @pytest.mark.gpu
 def test_the_general_kernel_warns_once():
     code = """import warnings
-x, w = values(8, 4096, device="cuda"), nc.quantize(values(4096, 4096, device="cuda"), "mxfp4")
+x, w = (nc.quantize(values(rows, 4096, device="cuda"), "fp8_token") for rows in (8, 4096))
+other = nc.quantize(nc.dequantize(w), nc.scheme("fp8_token", format="e5m2"))
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    for each in (nc.prepack(w), w, w):
+    for each in (w, other, other):
         nc.linear(x, each)
 print(*(each.message for each in caught), sep="\\n")"""
     (message,) = printed_by(code, "").splitlines()
     assert "8 tokens by a [4096, 4096] weight" in message
-    assert "pass it through prepack" in message
+    assert "different formats" in message
 
 
 def fp8_layers(weights, activations, static):

@@ -143,8 +143,8 @@ def test_the_config_is_checked_and_goes_through_json():
     config = NarrowcastConfig(nc.scheme("int8_token", zero_point=True), skip="mlp")
     assert NarrowcastConfig.from_dict(json.loads(config.to_json_string())) == config
     assert config != NarrowcastConfig("int8_token", skip="mlp")
-    with pytest.raises(ValueError, match="cannot multiply"):
-        NarrowcastConfig("int4_group128", "fp8_token")
+    with pytest.raises(ValueError, match="no preset"):
+        NarrowcastConfig("int4_group128", "fp8")
 
 
 # These have a trait of their own, such as a weight that is split as it loads. The others are drawn.

@@ -96,7 +96,7 @@ def assert_close(results, model, limit=0.01):
 
 def reference(folder):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "no kernel multiplies")
+        warnings.filterwarnings("ignore", "no 8-bit kernel multiplies")
         model = nc.load(folder, device=DEVICE)
     # An engine gives each token its own scale, so that one request cannot change another's result.
     for layer in quantized_layers(model).values():

@@ -148,7 +148,7 @@ def test_opcheck():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 128, 1000])
-def test_no_copy_of_the_weight_and_the_same_bytes_each_time(m):
+def test_only_a_plain_weight_is_copied_and_the_same_bytes_each_time(m):
     x, w = randn(m, 3584, device="cuda"), weight("cuda", 512, 3584, scheme="int8_token")
     turned = nc.Quantized(w.data.T.contiguous().T, w.scale, w.scheme)
     for form in (nc.prepack(w), turned, w):
@@ -157,7 +157,9 @@ def test_no_copy_of_the_weight_and_the_same_bytes_each_time(m):
         before = torch.cuda.memory_allocated()
         again = nc.linear(x, form)
         assert torch.cuda.memory_allocated() - before == again.nbytes
-        allowed = 1.02 * w.data.nbytes if form is w and m > 128 else 0  # its codes, prepacked for the call
+        allowed = (
+            0 if isinstance(form, nc.Prepacked) else 1.02 * w.data.nbytes
+        )  # its codes, prepacked for the call
         if "sm90" not in native.gpu_facts(0).matmul_families:
             # The sums of eight splits of a gated product, or a piece in 16 bits for the library.
             allowed += max(1.05 * 32 * again.nbytes, 2 * w.data.nbytes)

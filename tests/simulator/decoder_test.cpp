@@ -24,7 +24,7 @@ void check_every_code(const void* /*args*/) {
   constexpr uint32_t kOnes = (1U << kBits) - 1;
   device::wait_for_inputs();
   alignas(16) static std::array<uint32_t, Decode::kTableWords> table;
-  Decode::fill_table(table.data(), device::block_size());
+  Decode::fill_table(table.data(), device::block_size(), kFormat);
   device::barrier();
   if (device::thread_index() != 0) return;
   for (uint32_t code = 0; code <= kOnes; ++code) {
@@ -33,7 +33,7 @@ void check_every_code(const void* /*args*/) {
       const uint32_t word =
           ~kOrder.spread(pair, kOnes << kBits | kOnes) | kOrder.spread(pair, codes[1] << kBits | codes[0]);
       uint32_t halves = 0;
-      if constexpr (D == Decoding::hif8) {
+      if constexpr (D == Decoding::banked_table) {
         halves = Decode::pair(word, static_cast<int>(pair), table.data()).bits;
       } else {
         halves = Decode::pair(word, static_cast<int>(pair)).bits;

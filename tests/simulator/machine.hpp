@@ -45,9 +45,12 @@ class Accesses {
     read_ = {read_.races() ? kSeveral : position.thread, position.barriers};
   }
 
-  void note_write() {
-    if (write_.races() || read_.races()) fault("shared memory race: write with no barrier");
-    write_ = {position.thread, position.barriers};
+  // `parts` has a bit for each byte that is written. Threads may write different bytes of a word.
+  void note_write(uint8_t parts = 0xF) {
+    if ((write_.races() && (written_ & parts) != 0) || read_.races())
+      fault("shared memory race: write with no barrier");
+    written_ = write_.barriers == position.barriers ? written_ | parts : parts;
+    write_ = {write_.races() ? kSeveral : position.thread, position.barriers};
   }
 
  private:
@@ -65,6 +68,7 @@ class Accesses {
 
   Access write_{};
   Access read_{};
+  uint8_t written_ = 0;  // since the barrier before `write_`
 };
 
 using Registers = std::array<uint32_t, 16>;

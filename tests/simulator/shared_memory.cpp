@@ -58,7 +58,8 @@ void read_shared(const void* address, void* value, size_t size) {
 
 void write_shared(void* address, const void* value, size_t size) {
   const std::span<Word> found = words_at(address, size);
-  for (Word& word : found) word.accesses.note_write();
+  const size_t parts = ((1U << std::min<size_t>(size, 4)) - 1) << reinterpret_cast<uintptr_t>(address) % 4;
+  for (Word& word : found) word.accesses.note_write(static_cast<uint8_t>(parts));
   if (!found.empty()) std::memcpy(address, value, size);
 }
 

@@ -20,6 +20,17 @@ NC_DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) {
 #endif
 }
 
+// The bits of `ones` where `mask` is set, and else those of `zeros`. nvcc would merge a later mask into both.
+NC_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+#if defined(__CUDA_ARCH__)
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(ones), "r"(mask), "r"(zeros));
+  return result;
+#else
+  return (ones & mask) | (zeros & ~mask);
+#endif
+}
+
 // Each hexadecimal digit of `selector` fills a byte of the result: 0 to 3 with that byte of `word`, and 4
 // with zero.
 NC_DEVICE uint32_t select_bytes(uint32_t word, uint32_t selector) {

@@ -32,7 +32,8 @@ struct Operand {
   Array scale{};   // absent for plain codes
   Array offset{};  // floats, which are added to the codes, or int32 zero points, which are subtracted
   Array global_scale{};
-  uint32_t matrix_global_scales = 0;  // one if each matrix has its own
+  uint32_t matrix_global_scales = 0;   // one if each matrix has its own
+  std::byte* row_exponents = nullptr;  // of prepacked MXFP4, by panel and row: see folding.hpp
 
   NC_INLINE constexpr bool quantized() const { return values == DType::none; }
   NC_INLINE constexpr bool transposed() const { return column_bytes != 0; }
@@ -117,6 +118,7 @@ struct Linear {
   Activation activation = Activation::identity;
   bool gated = false;
   bool fast_accum = false;
+  bool batch_invariant = false;
   DType out_dtype = DType::fp32;
   uint32_t out_matrix_rows = 0;  // from one batch's first row of `out` to the next one's
   Matrix out{};
@@ -130,8 +132,17 @@ struct Linear {
   Requantized requantized{};
 
   NC_INLINE constexpr bool empty() const { return batches == 0 || m == 0 || n == 0; }
+  NC_INLINE constexpr uint32_t input_rows() const { return grouped ? segments.input_rows : m; }
   NC_INLINE constexpr uint32_t projections() const { return gated ? 2 : 1; }
   NC_INLINE constexpr bool blockwise() const { return a.blockwise() || w[0].blockwise(); }
+
+  // Whether 8-bit codes can be multiplied as they are, and scaled after each 128 of K. In any other pair,
+  // codes must first be decoded.
+  NC_INLINE constexpr bool multiplies_codes() const {
+    const bool fp8 = formats::is_fp8(a.format) && formats::is_fp8(w[0].format) && !a.offset && !w[0].offset;
+    const bool int8 = a.format == Format::int8 && w[0].format == Format::int8;
+    return a.quantized() && (fp8 || int8) && a.log2_block_columns >= 7 && w[0].log2_block_columns >= 7;
+  }
 
   bool operator==(const Linear&) const = default;
 };
@@ -146,13 +157,14 @@ struct Expand {
   Matrix out{};
 };
 
+// If `packed` has no panels, it is plain rows, and only codes are copied.
 struct Prepack {
   bool unpack = false;
   uint32_t batches = 1;
   uint32_t n = 0;
   uint32_t k = 0;
-  uint64_t words = 0;  // these three count what is prepacked, padding included
-  uint64_t scales = 0;
+  uint64_t scales = 0;  // these three count what is prepacked, padding included
+  uint64_t row_exponents = 0;
   uint64_t bytes = 0;
   Operand plain{};
   Operand packed{};

@@ -48,7 +48,7 @@ struct Dequantize {
 // Copies one value for each block into another layout, and zeroes that layout's padding.
 struct CopyScales {
   Array from{};
-  Array to{};
+  Array to{};  // of the same type or, on a GPU, fp32
   formats::ScaleGrid from_grid{};
   formats::ScaleGrid to_grid{};
   bool doubled = false;

@@ -16,9 +16,10 @@ from narrowcast._checkpoint.packing import INTEGER_FORMATS, codes_of_fields
 from narrowcast._checkpoint.source import Source, check_no_nan
 from narrowcast._core import blocks
 from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, ceil_div
+from narrowcast._core.pairs import has_8_bit_kernel
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import PRESETS, Scheme, label
-from narrowcast._layers.linear import Linear, check_schemes
+from narrowcast._layers.linear import Linear
 from narrowcast._layers.smoothed import SmoothedLinear
 from narrowcast._layers.weight import tensor_like
 
@@ -43,15 +44,6 @@ class MismatchError(ValueError):
 def _scheme(format: Any, block: blocks.Block, scale: torch.dtype, zero_point: bool) -> Scheme:
     scale_format: Any = _SCALE_FORMATS[scale]
     return Scheme(format, block, scale_format, zero_point=zero_point)
-
-
-@functools.cache
-def _can_multiply(weights: Scheme, activations: Scheme) -> bool:
-    try:
-        check_schemes(weights, activations)
-    except ValueError:
-        return False
-    return True
 
 
 class LayerParts(NamedTuple):
@@ -298,13 +290,13 @@ class StoredLayer:
         factors: Tensor | None = None,
     ) -> LayerParts:
         """`activations` is a description where no Scheme can stand for them."""
-        if isinstance(activations, Scheme) and not _can_multiply(weight.scheme, activations):
+        if isinstance(activations, Scheme) and not has_8_bit_kernel(activations, weight.scheme):
             activations = label(activations)
         if isinstance(activations, str):
             if not self._quiet:
                 warnings.warn(
-                    f"no kernel multiplies {activations} activations by {label(weight.scheme)} weights, "
-                    "so those activations stay in 16 bits",
+                    f"no 8-bit kernel multiplies {activations} activations by {label(weight.scheme)} "
+                    "weights, so those activations stay in 16 bits",
                     stacklevel=1,
                 )
             activations = None

@@ -22,7 +22,7 @@ from narrowcast._layers.choice import HEAD, as_patterns, choose, warn_if_little
 from narrowcast._layers.following import follow_state_dicts
 from narrowcast._layers.holder import aligned
 from narrowcast._layers.hosts import is_conv1d
-from narrowcast._layers.linear import Linear, check_schemes, float_weight
+from narrowcast._layers.linear import Linear, float_weight
 from narrowcast._layers.mixture import mixture_of, quantize_stack
 from narrowcast._layers.model import finite_amax
 from narrowcast._layers.swap import accept_older_state_dicts
@@ -50,7 +50,6 @@ class NarrowcastConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.weights = as_scheme(weights)
         self.activations = None if activations is None else as_scheme(activations)
         self.skip = as_patterns(skip)
-        check_schemes(self.weights, self.activations)
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -62,6 +62,9 @@ def _nearest(of: Scheme, inputs: Scheme | None, *, experts: bool) -> str | None:
             return None if served else "--scheme fp8_block128"
         served = not experts or by_row or (of.block, inputs and inputs.block) == (_TENSOR, _TENSOR)
         return None if served else "--scheme fp8_token --activations fp8_token"
+    if inputs is not None and of.format == "int4":
+        served = (of.block, inputs.block) == ((1, _TILE), _ROW)
+        return None if served else "--scheme int4_group128 --activations fp8_token"
     if inputs is not None:
         dense = not experts and of.block in (_TENSOR, _ROW) and inputs.block == _ROW
         served = not of.zero_point and (dense or (by_row and not inputs.zero_point))

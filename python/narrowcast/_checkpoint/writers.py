@@ -12,10 +12,11 @@ from narrowcast._checkpoint import FileFormat
 from narrowcast._checkpoint.packing import codes_of_fields, words_of_codes
 from narrowcast._core import blocks
 from narrowcast._core.layouts import FLOAT_DTYPES, SCALE_DTYPES
+from narrowcast._core.pairs import has_8_bit_kernel
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import GROUP_SIZES, PRESETS, Scheme, as_scheme, label, scheme
 from narrowcast._functions.quantize import quantize
-from narrowcast._layers.linear import Linear, check_schemes
+from narrowcast._layers.linear import Linear
 
 BITS = {"int4": 4, "e2m1": 4, "int8": 8, "e4m3": 8}
 # The element format, the block and the scales' format of NVFP4, MXFP4 and MXFP8.
@@ -41,7 +42,7 @@ class Form:
             return "nvfp4-pack-quantized" if of.two_level else "mxfp4-pack-quantized"
         if of.format == "e4m3":
             return "mxfp8-quantized" if of.scale_format == "e8m0" else "float-quantized"
-        return "pack-quantized" if self.activations is None else "int-quantized"
+        return "pack-quantized" if self.activations is None or of.format == "int4" else "int-quantized"
 
 
 def has_float_scales(of: Scheme) -> bool:
@@ -95,6 +96,8 @@ def form_of(name: str, layer: Linear) -> Form:
         and not _is_block_fp8(of, inputs)
     ):
         raise UnwritableError(f"{label(inputs)} activations of width {k}, as {name} has")
+    if inputs and not has_8_bit_kernel(inputs, of):
+        raise UnwritableError(f"{label(inputs)} activations for {label(of)} weights, as {name} has")
     usual = not _is_small_float(of)
     block: blocks.Block | None = of.block
     if of.block[0] == 1 and k % of.block[1] != 0:
@@ -217,5 +220,9 @@ def writer_for(weights: str | Scheme, activations: str | Scheme | None, format: 
         raise ValueError("the mxfp4 format holds mxfp4 weights for 16-bit activations, and no others")
     if inputs is not None and format != "fp8" and not _holds_activations(inputs):
         raise ValueError(f"no checkpoint format has {label(inputs)} activations; use fp8_group128")
-    check_schemes(of, inputs)
+    if inputs is not None and not has_8_bit_kernel(inputs, of):
+        raise ValueError(
+            f"no 8-bit kernel multiplies {label(inputs)} activations by {label(of)} weights, so a checkpoint "
+            "would be served with 16-bit ones; leave the activations out"
+        )
     return Writer(of, inputs, format)

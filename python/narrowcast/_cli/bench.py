@@ -9,9 +9,9 @@ import torch
 
 from narrowcast._cli.options import default_device, device, two_sizes
 from narrowcast._tools import routings
-from narrowcast._tools.bench import expert_weights, experts, products, quantizers
+from narrowcast._tools.bench import cliffs, expert_weights, experts, products, quantizers
 from narrowcast._tools.bench.expert_peers import PEERS
-from narrowcast._tools.shapes import DECODE, EXPERTS, LAYERS, PREFILL, TOKENS
+from narrowcast._tools.shapes import DECODE, EXPERTS, LAYERS, ODD_LAYERS, PREFILL, TOKENS
 
 _shape = two_sizes(
     "a shape such as 16x4096, with K a multiple of 128", lambda m, k: m * k > 0 and k % 128 == 0
@@ -19,6 +19,7 @@ _shape = two_sizes(
 _layer = two_sizes(
     "NxK in multiples of 128, such as 4096x7168", lambda n, k: n * k > 0 and n % 128 == k % 128 == 0
 )
+_any_layer = two_sizes("NxK, such as 1280x3420", lambda n, k: n * k > 0)
 
 
 def _mixture(text: str) -> tuple[int, ...]:
@@ -47,6 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", nargs="+", type=_layer, default=LAYERS, metavar="NxK")
     add("--rows", nargs="+", type=int, default=DECODE + PREFILL, metavar="M")
     add("--no-peers", action="store_true", help="time the yardsticks and nothing else beside us")
+    add("--batch-invariant", action="store_true", help="also time each of ours with batch_invariant=True")
+
+    sweep = parts.add_parser("cliffs", help="unusual operands and sizes beside bf16, on a GPU")
+    sweep.set_defaults(run=_run_cliffs)
+    add = sweep.add_argument
+    add("--layers", nargs="*", type=_any_layer, default=ODD_LAYERS, metavar="NxK", help="for the presets")
+    add("--rows", nargs="+", type=int, default=cliffs.ROWS, metavar="M")
 
     layer = parts.add_parser("experts", help="a whole layer of experts, on a GPU")
     layer.set_defaults(run=_run_experts)
@@ -68,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="time nothing; the peers still compile and cache their kernels",
     )
-    for part in (quantize, linear, layer):
+    for part in (quantize, linear, sweep, layer):
         part.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
 
 
@@ -83,13 +91,24 @@ def _run_quantizers(arguments: argparse.Namespace) -> None:
         _write(quantizers.run(arguments.ops, arguments.shapes, arguments.peers, where), arguments.json)
 
 
-def _run_products(arguments: argparse.Namespace) -> None:
+def _check_products(arguments: argparse.Namespace) -> None:
     if min(arguments.rows) < 1:
         raise ValueError("--rows must be positive")
     if not torch.cuda.is_available():
         raise RuntimeError("timing the matmuls needs a GPU, and torch finds none")
-    results = products.run(arguments.ops, arguments.layers, arguments.rows, not arguments.no_peers)
+
+
+def _run_products(arguments: argparse.Namespace) -> None:
+    _check_products(arguments)
+    results = products.run(
+        arguments.ops, arguments.layers, arguments.rows, not arguments.no_peers, arguments.batch_invariant
+    )
     _write(results, arguments.json)
+
+
+def _run_cliffs(arguments: argparse.Namespace) -> None:
+    _check_products(arguments)
+    _write(cliffs.run(arguments.layers, arguments.rows), arguments.json)
 
 
 def _run_experts(arguments: argparse.Namespace) -> None:

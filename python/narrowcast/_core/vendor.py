@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrowcast._core.layouts import PACKED_FORMATS
+from narrowcast._core.prepack import Prepacked
 from narrowcast._core.quantized import Quantized, assembled
 from narrowcast._core.scheme import Scheme, scheme_from_code
 
@@ -20,9 +21,19 @@ _library.define(
 _refused: set[tuple[Any, ...]] = set()
 
 
-def has_small_blocks(of: Scheme) -> bool:
-    """As MX formats and NVFP4 do. Our own kernels dequantize such activations first."""
-    return 0 < of.block[1] <= 32 and of.scale_format in ("e8m0", "e4m3")
+def wants_plain(activations: Scheme, weight: Quantized | Prepacked) -> bool:
+    """Whether the library has kernels for this pair of MX or NVFP4 operands, which read plain weights."""
+    if not (weight.device.type == "cuda" and _are_standard_blocks(activations, weight.scheme)):
+        return False
+    return torch.cuda.get_device_capability(weight.device) >= (10, 0)
+
+
+def _are_standard_blocks(left: Scheme, right: Scheme) -> bool:
+    kind = left.format, left.block, left.scale_format
+    standard = ("e4m3", (1, 32), "e8m0"), ("e2m1", (1, 32), "e8m0"), ("e2m1", (1, 16), "e4m3")
+    return (
+        kind == (right.format, right.block, right.scale_format) and kind in standard and not torch.version.hip
+    )
 
 
 def _matmul(out: Tensor, x: Tensor, w: Tensor, bias: Tensor | None) -> None:
@@ -74,12 +85,11 @@ def _scaled(out: Tensor, a: Quantized, w: Quantized, bias: Tensor | None, fast_a
     left, right = a.scheme, w.scheme
     if {left.format, right.format} & {"int8", "int4", "hif8"}:
         return False
-    if left.block[1] == right.block[1] == -1 and not (left.two_level or right.two_level):
+    by_rows = left.block[1] == right.block[1] == -1 and not (left.two_level or right.two_level)
+    if by_rows and "e2m1" not in (left.format, right.format):
         _by_rows(out, a, w, bias, fast_accum)
         return True
-    kind = left.format, left.block, left.scale_format
-    standard = ("e4m3", (1, 32), "e8m0"), ("e2m1", (1, 32), "e8m0"), ("e2m1", (1, 16), "e4m3")
-    if kind != (right.format, right.block, right.scale_format) or kind not in standard or torch.version.hip:
+    if not _are_standard_blocks(left, right):
         return False
     _by_blocks(out, a, w, bias)
     return True

@@ -57,6 +57,7 @@ def grouped_linear(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     fast_accum: bool = False,
+    batch_invariant: bool = False,
     out_scale: Tensor | float | None = None,
     out_offset: Tensor | float | None = None,
 ) -> Tensor:
@@ -65,7 +66,9 @@ def grouped_linear(
     `a` is 2-D, `w` is [E, N, K] and `bias` is [E, N]. Rows outside the segments are not written. All else is
     as in `linear`.
     """
-    epilogue = epilogue_code(a, activation_code(activation, gated=False), out_dtype, out, fast_accum)
+    epilogue = epilogue_code(
+        a, activation_code(activation, gated=False), out_dtype, out, fast_accum, batch_invariant
+    )
     check_biases(bias=bias)
     options = options_of(epilogue, bias, None, scale, 1.0, out_scale, out_offset)
     return _run(segments, (operand_of("a", a), operand_of("w", w), ABSENT), options, activation, out)
@@ -85,22 +88,30 @@ def grouped_gated_linear(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     fast_accum: bool = False,
+    batch_invariant: bool = False,
     out_scale: Tensor | float | None = None,
     out_offset: Tensor | float | None = None,
 ) -> Tensor:
     """`gated_linear` for each segment, as `grouped_linear` is `linear`."""
-    epilogue = epilogue_code(a, activation_code(activation, gated=True), out_dtype, out, fast_accum)
+    epilogue = epilogue_code(
+        a, activation_code(activation, gated=True), out_dtype, out, fast_accum, batch_invariant
+    )
     check_biases(bias_gate=bias_gate, bias_up=bias_up)
     options = options_of(epilogue, bias_gate, bias_up, scale_gate, scale_up, out_scale, out_offset)
     return _run(segments, (operand_of("a", a), *gate_and_up(w_gate, w_up)), options, activation, out)
 
 
 def survey(
-    a: Factor, weights: Sequence[Weight], segments: Segments, out: Tensor, fast_accum: bool
+    a: Factor,
+    weights: Sequence[Weight],
+    segments: Segments,
+    out: Tensor,
+    fast_accum: bool,
+    batch_invariant: bool = False,
 ) -> tuple[str, str, list[str]]:
     """As that of `linear`."""
     w, up = gate_and_up(*weights) if len(weights) > 1 else (operand_of("w", weights[0]), ABSENT)
-    options = Options(epilogue_code(a, 0, None, out, fast_accum))
+    options = Options(epilogue_code(a, 0, None, out, fast_accum, batch_invariant))
     lines = ops.grouped_linear_survey(out, *_arguments(segments), *operand_of("a", a), *w, *up, *options)
     device, types, *plans = lines.split("\n")
     return device, types, plans

@@ -1,7 +1,6 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +16,7 @@ from narrowcast._core.activation import (
 )
 from narrowcast._core.checks import check_values, mark_written
 from narrowcast._core.layouts import CODE_DTYPES, FLOAT_DTYPES
-from narrowcast._core.prepack import Prepacked
 from narrowcast._core.quantized import Quantized
-from narrowcast._core.vendor import has_small_blocks
 from narrowcast._functions.operands import (
     ABSENT,
     Factor,
@@ -45,6 +42,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     fast_accum: bool = False,
+    batch_invariant: bool = False,
     out_scale: Tensor | float | None = None,
     out_offset: Tensor | float | None = None,
 ) -> Tensor:
@@ -57,11 +55,13 @@ def linear(
         scale: goes to the kernel by value.
         out_dtype: a float type, FP8 or int8. The default is that of `out`, or else of a's values.
         fast_accum: allows FP8 sums to stay in the matrix unit's short accumulator.
+        batch_invariant: makes a row's bytes depend only on that row, the weight and the device.
         out_scale, out_offset: for FP8 or int8, whose codes are result / out_scale + out_offset.
             Each is a number, or a tensor of one float or N.
     """
-    epilogue = epilogue_code(a, activation_code(activation, gated=False), out_dtype, out, fast_accum)
-    w = _weight_for(a, w)
+    epilogue = epilogue_code(
+        a, activation_code(activation, gated=False), out_dtype, out, fast_accum, batch_invariant
+    )
     left, right = operand_of("a", a), operand_of("w", w)
     if bias is not None:
         check_values("bias", bias)
@@ -73,7 +73,7 @@ def linear(
         )
         return result
     options = options_of(epilogue, bias, None, scale, 1.0, out_scale, out_offset)
-    return _run((a, w), (left, right, ABSENT), options, activation, out)
+    return _run((a, w), (left, right, ABSENT), options, activation, out, batch_invariant)
 
 
 def gated_linear(
@@ -89,6 +89,7 @@ def gated_linear(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     fast_accum: bool = False,
+    batch_invariant: bool = False,
     out_scale: Tensor | float | None = None,
     out_offset: Tensor | float | None = None,
 ) -> Tensor:
@@ -96,27 +97,23 @@ def gated_linear(
 
     The weights have one shape and one scheme. A SwiGLU also clamps both factors. All else is as in `linear`.
     """
-    epilogue = epilogue_code(a, activation_code(activation, gated=True), out_dtype, out, fast_accum)
-    w_gate, w_up = _weight_for(a, w_gate), _weight_for(a, w_up)
+    epilogue = epilogue_code(
+        a, activation_code(activation, gated=True), out_dtype, out, fast_accum, batch_invariant
+    )
     operands = operand_of("a", a), *gate_and_up(w_gate, w_up)
     check_biases(bias_gate=bias_gate, bias_up=bias_up)
     options = options_of(epilogue, bias_gate, bias_up, scale_gate, scale_up, out_scale, out_offset)
-    return _run((a, w_gate, w_up), operands, options, activation, out)
+    return _run((a, w_gate, w_up), operands, options, activation, out, batch_invariant)
 
 
-def survey(a: Factor, weights: Sequence[Weight], out: Tensor, fast_accum: bool) -> tuple[str, str, list[str]]:
+def survey(
+    a: Factor, weights: Sequence[Weight], out: Tensor, fast_accum: bool, batch_invariant: bool = False
+) -> tuple[str, str, list[str]]:
     """The device's name, the table's word for these types, and the legal plans, the cost model's first."""
     w, up = operand_of("w", weights[0]), operand_of("w_up", weights[1]) if len(weights) > 1 else ABSENT
-    options = Options(epilogue_code(a, 0, None, out, fast_accum))
+    options = Options(epilogue_code(a, 0, None, out, fast_accum, batch_invariant))
     device, types, *plans = ops.linear_survey(out, *operand_of("a", a), *w, *up, *options).split("\n")
     return device, types, plans
-
-
-def _weight_for(a: Any, w: Weight) -> Weight:
-    """Only the weight-only kernels want a weight prepacked."""
-    if not isinstance(w, Prepacked) or (isinstance(a, Tensor) and a.dtype in FLOAT_DTYPES):
-        return w
-    return w if isinstance(a, Quantized) and has_small_blocks(a.scheme) else w.unpack()
 
 
 def _is_brief(w: Operand) -> bool:
@@ -134,10 +131,12 @@ def _run(
     options: Options,
     activation: Gate | None,
     out: Tensor | None,
+    batch_invariant: bool,
 ) -> Tensor:
     a, w, up = operands
     arguments = (*a, *w, *up, *options)
-    if _runs_in_torch(a.data):
+    # The order of torch's sums depends on the shape.
+    if _runs_in_torch(a.data) and not batch_invariant:
         if out is None:
             out = ops.empty_product(a.data, w.data, w.scale, options.epilogue)
         # The compiler cannot trace this check.

@@ -55,7 +55,9 @@ def operand_of(name: str, value: Any) -> Operand:
     )
 
 
-def epilogue_code(a: Any, activation: int, out_dtype: Any, out: Any, fast_accum: Any) -> int:
+def epilogue_code(
+    a: Any, activation: int, out_dtype: Any, out: Any, fast_accum: Any, batch_invariant: Any = False
+) -> int:
     if out is not None:
         if not isinstance(out, Tensor):
             raise TypeError(f"out is {describe(out)}; it must be a tensor")
@@ -70,7 +72,11 @@ def epilogue_code(a: Any, activation: int, out_dtype: Any, out: Any, fast_accum:
         )
     if not isinstance(fast_accum, bool):
         raise TypeError(f"fast_accum is {fast_accum!r}; it must be True or False")
-    return OUT_DTYPES[out_dtype] + 16 * activation + (256 if fast_accum else 0)
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant is {batch_invariant!r}; it must be True or False")
+    return (
+        OUT_DTYPES[out_dtype] + 16 * activation + (256 if fast_accum else 0) + (512 if batch_invariant else 0)
+    )
 
 
 def _tensor_or_number(name: str, value: Any, default: float) -> tuple[Tensor | None, float]:

@@ -9,6 +9,7 @@ from narrowcast._core import ops, tuning_table
 from narrowcast._core.activation import Gate, activation_code, all_swiglu_numbers
 from narrowcast._core.checks import as_tensor, check_values, describe, mark_written
 from narrowcast._core.layouts import FLOAT_DTYPES
+from narrowcast._core.pairs import check_batch_invariant
 from narrowcast._core.prepack import Prepacked, refuse_export
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, as_scheme, label
@@ -69,8 +70,10 @@ class Experts(nn.Module):
         nonlinearity: f. An activation's name, which is applied to the gate, or a SwiGLU.
         activations: how each product's input is quantized. Without it the products are weight-only.
         input_scale, down_input_scale: [1] or [E] static scales, which per-tensor `activations` need.
+        batch_invariant: as in `linear`, for each token.
     """
 
+    batch_invariant = False  # for layers that were pickled without it
     input_scale: Tensor | None
     down_input_scale: Tensor | None
 
@@ -87,6 +90,7 @@ class Experts(nn.Module):
         activations: str | Scheme | None = None,
         input_scale: Tensor | float | None = None,
         down_input_scale: Tensor | float | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         up, down = _plain("w_up", w_up), _plain("w_down", w_down)
@@ -102,6 +106,8 @@ class Experts(nn.Module):
         activation_code(nonlinearity, gated=w_gate is not None, name="nonlinearity")
         self.nonlinearity = nonlinearity
         self.activations = of = None if activations is None else as_scheme(activations)
+        check_batch_invariant(batch_invariant, of, static=input_scale is not None)
+        self.batch_invariant = batch_invariant
         gate = None if w_gate is None else _plain("w_gate", w_gate)
         joined = gate is not None and _make_up_one_tensor(gate.data, up.data)
         self.gate = None if gate is None else Projection("gate", gate, bias_gate, of, joined=joined)
@@ -169,6 +175,8 @@ class Experts(nn.Module):
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, nonlinearity={self.nonlinearity}, "
             f"weights={label(self.up.scheme)}, activations={activations}"
+            + ", batch_invariant=True"
+            * self.batch_invariant
         )
 
     def _layer_arguments(self, x: Tensor) -> tuple[Any, ...]:
@@ -187,6 +195,7 @@ class Experts(nn.Module):
             *((None, None, None) if of is None else (of.code_max, of.min_scale, of.amax_limit)),
             up._input_scale(self.input_scale),
             down._input_scale(self.down_input_scale),
+            self.batch_invariant,
             activation_code(self.nonlinearity, gated=gate is not None),
             *all_swiglu_numbers(self.nonlinearity),
         )
@@ -224,6 +233,5 @@ def _make_up_one_tensor(gate: Tensor, up: Tensor) -> bool:
 
 def _is_cut_inside_blocks(down: Quantized, up: Quantized) -> bool:
     """A shard of I that ends inside a block has narrower ones, which only a weight-only product takes."""
-    return 0 < down.scheme.block[1] < 128 and down.scheme == changed_scheme(
-        up.scheme, block=down.scheme.block
-    )
+    of = down.scheme
+    return 0 < of.block[1] < 128 and of != up.scheme and of == changed_scheme(up.scheme, block=of.block)

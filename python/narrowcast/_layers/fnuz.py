@@ -4,10 +4,12 @@ A code means half as much in that format, so each scale is doubled. All else, st
 """
 
 import dataclasses
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from narrowcast._core.pairs import multiplies_codes
 from narrowcast._core.quantized import Quantized, assembled
 from narrowcast._core.scheme import Scheme
 from narrowcast._functions import quantize
@@ -20,6 +22,7 @@ def suits(weight: Quantized, activations: Scheme | None) -> bool:
     schemes = [weight.scheme, activations]
     return (
         all(each and each.format == "e4m3" and each.scale_format in ("fp32", "bf16") for each in schemes)
+        and multiplies_codes(cast(Scheme, activations), weight.scheme)
         and not weight.data.is_meta
         and quantize.native_fp8(weight.device) == "e4m3fnuz"
     )

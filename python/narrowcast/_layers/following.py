@@ -46,6 +46,10 @@ class FollowExperts:
             return
         if new is not None:
             move_hooks(old, new)
+            if any(getattr(each, "batch_invariant", False) for each in old.modules()):
+                for each in new.modules():
+                    if isinstance(each, Linear | Mixture):
+                        each.batch_invariant = True
             parent.add_module(self.child, new.train(old.training))
 
 

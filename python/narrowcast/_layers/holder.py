@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from narrowcast._core.checks import describe
 from narrowcast._core.layouts import FLOAT_DTYPES
+from narrowcast._core.pairs import multiplies_codes
 from narrowcast._core.prepack import Prepacked, prepack, prepacked_from
 from narrowcast._core.quantized import Quantized, assembled
 from narrowcast._core.scheme import Scheme, label
@@ -39,14 +40,15 @@ class WeightHolder(nn.Module):
     def _hold(self, weight: Quantized, *, plain: bool = False, joined: bool = False) -> None:
         """`joined` says that another layer holds the rest of the codes' tensor, so they may stay in it."""
         self._odd, self._stacked = weight._odd, weight._stacked
-        contents = weight if plain or self.activations is not None else prepack(weight)._contents
+        contents = weight if plain or not self._prepacks(weight) else prepack(weight)._contents
         if converts := not plain and fnuz.suits(weight, self.activations):
             contents, joined = weight.to_fnuz(), False
         parts: list[Tensor | None]
         if isinstance(contents, Quantized):
             codes, *others = contents._parts()
             assert codes is not None
-            parts = [codes.detach() if joined else _kept(codes)]
+            padded = not plain and self.activations is not None and codes.is_cuda and codes.dim() == 2
+            parts = [_with_aligned_rows(codes) if padded else codes.detach() if joined else _kept(codes)]
             parts += [*(None if part is None else _kept(part) for part in others), None]
         else:
             parts = [contents[0], None, None, None, None, contents[1]]
@@ -55,10 +57,18 @@ class WeightHolder(nn.Module):
             weight.offset is None
             and self._offload is None
             and not converts
+            and (self.activations is None or multiplies_codes(self.activations, self.scheme))
             and (parts[1] is None or (weight.zero_point is None and weight.global_scale is None))
         )
         for name, part in zip(_BUFFERS, parts, strict=True):
             self.register_buffer(name, part, persistent=False)
+
+    def _prepacks(self, weight: Quantized | Prepacked) -> bool:
+        of = self.activations
+        return of is None or not (multiplies_codes(of, self.scheme) or self._goes_to_library(of, weight))
+
+    def _goes_to_library(self, activations: Scheme, weight: Quantized | Prepacked) -> bool:
+        return False
 
     def _operand(self) -> Quantized | Prepacked:
         buffers: dict[str, Any] = self._buffers
@@ -81,7 +91,7 @@ class WeightHolder(nn.Module):
             if x.is_cuda and self.weight_codes.is_cpu:
                 self._hold(self._unpacked().to(x.device))
         operand = self._operand()
-        if self._offload is not None and self.activations is None:
+        if self._offload is not None and self._prepacks(operand):
             return prepack(operand)
         if isinstance(operand, Quantized) and (home := self._buffers["_packed_shape"]) is not None:
             return prepack(
@@ -162,7 +172,7 @@ class WeightHolder(nn.Module):
         weight = assembled([parts.get(name) for name in _PARTS], self.scheme, self.dtype, self._odd)
         if assign:
             self._hold(weight)
-            self._assigned = weight.data.is_cpu and (self.activations is None or weight.data.dim() > 2)
+            self._assigned = weight.data.is_cpu and (self._prepacks(weight) or weight.data.dim() > 2)
         elif self.weight_scale is None:
             # In place, since a captured graph holds the address.
             _overwrite(self.weight_codes, prepack(weight)._arguments()[0])
@@ -217,6 +227,12 @@ def _kept(part: Tensor) -> Tensor:
     if whole and part.dim() > 1:
         return aligned(part.detach())
     return part.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _with_aligned_rows(codes: Tensor) -> Tensor:
+    """Else each call would copy the weight to rows that start at multiples of 16 bytes."""
+    n, k = codes.shape
+    return _kept(codes) if k % 16 == 0 else codes.new_empty(n, k + -k % 16)[:, :k].copy_(codes.detach())
 
 
 def _overwrite(part: Tensor, new: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from narrowcast._core import ops, tuning_table
 from narrowcast._core.checks import as_tensor, check_values, describe
-from narrowcast._core.layouts import FLOAT_DTYPES, OUT_DTYPES
+from narrowcast._core.layouts import FLOAT_DTYPES, OUT_DTYPES, PACKED_FORMATS
+from narrowcast._core.pairs import check_batch_invariant
 from narrowcast._core.prepack import Prepacked, refuse_export
 from narrowcast._core.quantized import Quantized, from_parts
 from narrowcast._core.scheme import Scheme, as_scheme, label
+from narrowcast._core.vendor import wants_plain
 from narrowcast._functions import linear as products
 from narrowcast._functions.linear import linear
 from narrowcast._functions.quantize import quantize
@@ -34,10 +36,12 @@ class Linear(WeightHolder):
         activations: how x is quantized on each call. Without it the product is weight-only.
         input_scale: a static scale, for per-tensor `activations`.
         input_order: [K] integers: column k of the weight multiplies x[..., input_order[k]].
+        batch_invariant: as in `linear`.
     """
 
     input_scale: Tensor | None
     input_order: Tensor | None
+    batch_invariant = False  # for layers that were pickled without it
     _shared: SharedInput | None = None
 
     def __init__(
@@ -48,6 +52,7 @@ class Linear(WeightHolder):
         *,
         input_scale: Tensor | float | None = None,
         input_order: Tensor | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         weight = weight.unpack() if isinstance(weight, Prepacked) else weight
@@ -59,7 +64,8 @@ class Linear(WeightHolder):
         self.out_features, self.in_features = weight.shape
         self.scheme, self.dtype = weight.scheme, weight.dtype
         self.activations = None if activations is None else as_scheme(activations)
-        check_schemes(self.scheme, self.activations)
+        check_batch_invariant(batch_invariant, self.activations, static=input_scale is not None)
+        self.batch_invariant = batch_invariant
 
         if bias is not None:
             check_values("bias", bias)
@@ -73,10 +79,15 @@ class Linear(WeightHolder):
 
     @staticmethod
     def from_float(
-        layer: nn.Module, weights: str | Scheme, activations: str | Scheme | None = None
+        layer: nn.Module,
+        weights: str | Scheme,
+        activations: str | Scheme | None = None,
+        *,
+        batch_invariant: bool = False,
     ) -> "Linear":
         """The quantized form of an `nn.Linear` or of transformers' `Conv1D`."""
-        return Linear(quantize(float_weight(layer), weights), getattr(layer, "bias", None), activations)
+        weight, bias = quantize(float_weight(layer), weights), getattr(layer, "bias", None)
+        return Linear(weight, bias, activations, batch_invariant=batch_invariant)
 
     @property
     def weight(self) -> Quantized:
@@ -106,25 +117,31 @@ class Linear(WeightHolder):
             self._weight_only(a, bias) if of is None else self._quantizing(a, bias, of), x
         )
 
+    def _goes_to_library(self, activations: Scheme, weight: Quantized | Prepacked) -> bool:
+        return not self.batch_invariant and wants_plain(activations, weight)
+
     def _weight_only(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._buffers["weight_scale"] is None:
             refuse_export()
-            if self._brief and x.dtype in _HALVES:
+            if self._brief and x.dtype in _HALVES and not self.batch_invariant:
                 tuning_table.check_device(x)
                 codes, code = self._buffers["weight_codes"], self.scheme._code
                 y: Tensor = ops.multiply_prepacked(x, codes, self.out_features, self.in_features, code, bias)
                 return y
         a = x.bfloat16() if x.dtype == torch.float32 else x
-        return linear(a, self._operand_for(x), bias, out_dtype=x.dtype)
+        return linear(a, self._operand_for(x), bias, out_dtype=x.dtype, batch_invariant=self.batch_invariant)
 
     def _quantizing(self, x: Tensor, bias: Tensor | None, of: Scheme) -> Any:
         buffers: dict[str, Any] = self._buffers
         scale, code = buffers["input_scale"], of._code
-        if not (self._brief and of._brief and x.dtype in FLOAT_DTYPES) or products._runs_in_torch(x):
+        brief = self._brief and _is_brief(of, x) and not self.batch_invariant
+        if not brief or products._runs_in_torch(x):
+            if buffers["weight_scale"] is None:
+                refuse_export()
             weight = self._operand_for(x)
             if weight.scheme.format != self.scheme.format:
                 of, scale = fnuz.scheme_for(of), fnuz.scale_for(scale)
-            return linear(self._quantized(x, of, scale), weight, bias)
+            return linear(self._quantized(x, of, scale), weight, bias, batch_invariant=self.batch_invariant)
         w, w_scale, w_code = buffers["weight_codes"], buffers["weight_scale"], self.scheme._code
         if torch.compiler.is_compiling():
             # Two calls, so that a pass can merge the first with what comes before it.
@@ -143,7 +160,7 @@ class Linear(WeightHolder):
 
     def _quantized(self, x: Tensor, of: Scheme, scale: Tensor | None) -> Quantized:
         if scale is None and torch.compiler.is_compiling():
-            if of._brief and x.dtype in FLOAT_DTYPES:
+            if _is_brief(of, x):
                 return from_parts(ops.quantize_once(x, of._code), of, x.dtype, False)
         elif scale is None and (shared := self._shared) is not None:
             q: Quantized | None = shared.find(self, x, of)
@@ -161,6 +178,8 @@ class Linear(WeightHolder):
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, weights={label(self.scheme)}, activations={activations}"
+            + ", batch_invariant=True"
+            * self.batch_invariant
         )
 
     def _checked_scale(self, scale: Tensor | float | None, weight: Quantized) -> Tensor | None:
@@ -196,19 +215,9 @@ def float_weight(layer: Any) -> Tensor:
     return weight.mT if is_conv1d(layer) else weight
 
 
-def check_schemes(weights: Scheme, activations: Scheme | None) -> None:
-    """Lets `linear` judge the pair, on an empty product. With fp32 scales it refuses small blocks."""
-    if activations is None or torch.compiler.is_compiling():
-        return
-    judged = Scheme(activations.format, activations.block, zero_point=activations.zero_point)
-    a, w = (Quantized.empty((0, 256), of, device="cpu") for of in (judged, weights))
-    try:
-        linear(a, w)
-    except ValueError as error:
-        raise ValueError(
-            f"{label(activations)} activations cannot multiply {label(weights)} weights: "
-            + str(error).rpartition("; ")[2]
-        ) from None
+def _is_brief(of: Scheme, x: Tensor) -> bool:
+    """Whether the quantized x is just a code for each value, and scales."""
+    return of._brief and not of._two_level and of.format not in PACKED_FORMATS and x.dtype in FLOAT_DTYPES
 
 
 def _check_vector(name: str, tensor: Tensor, size: int, device: torch.device) -> None:

@@ -92,9 +92,10 @@ class AdaptedMixture(Mixture):
         x = autocast(x)
         segments = sort_by_expert(ids, self.num_experts)
         a = _input_of(self.up, x.detach())
-        gate = None if self.gate is None else _project(self.gate, a, segments, x.dtype)
-        inner = self.blueprint.activate(gate, _project(self.up, a, segments, x.dtype))
-        rows = _project(self.down, _input_of(self.down, inner), segments.without_sources(), x.dtype)
+        options = {"out_dtype": x.dtype, "batch_invariant": self.batch_invariant}
+        gate = None if self.gate is None else _project(self.gate, a, segments, options)
+        inner = self.blueprint.activate(gate, _project(self.up, a, segments, options))
+        rows = _project(self.down, _input_of(self.down, inner), segments.without_sources(), options)
         return without_backward(without_backward(combine(rows, segments, weights.detach()), x), weights)
 
 
@@ -137,6 +138,8 @@ def mixture_of(
     if activations is not None and activations.block[0] != 1 and input_scale is None:
         # A dynamic scale for several tokens would let one of them change another's result.
         activations = scheme(activations, block=(1, activations.block[1]))
+    if activations is not None and activations.two_level:
+        activations = scheme(activations, scale_format="bf16")
     usual = blueprint.call == "routed" and blueprint.nonlinearity is not None
     extra = blueprint.normalises or blueprint.identities or input_order is not None
     return (Mixture if usual and not extra else AdaptedMixture)(
@@ -180,5 +183,5 @@ def _input_of(projection: Any, x: Tensor) -> Tensor | Quantized:
     return x.bfloat16() if x.dtype == torch.float32 else x
 
 
-def _project(projection: Any, a: Tensor | Quantized, segments: Segments, dtype: torch.dtype) -> Tensor:
-    return grouped_linear(a, projection._operand(), segments, projection.bias, out_dtype=dtype)
+def _project(projection: Any, a: Tensor | Quantized, segments: Segments, options: dict[str, Any]) -> Tensor:
+    return grouped_linear(a, projection._operand(), segments, projection.bias, **options)

@@ -1,17 +1,18 @@
 """Swaps a model's linear layers and experts for quantized ones."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from narrowcast._core.checks import check_values, describe
+from narrowcast._core.pairs import check_batch_invariant
 from narrowcast._core.scheme import Scheme, as_scheme
 from narrowcast._functions.quantize import amax
 from narrowcast._layers.choice import Choice, choose, warn_if_little
 from narrowcast._layers.following import follow_state_dicts
 from narrowcast._layers.holder import aligned
-from narrowcast._layers.linear import Linear, check_schemes, float_weight
+from narrowcast._layers.linear import Linear, float_weight
 from narrowcast._layers.mixture import quantize_experts
 from narrowcast._layers.sharing import share_inputs
 from narrowcast._layers.swap import accept_older_state_dicts, swap_named
@@ -24,6 +25,8 @@ def quantize_model(
     weights: str | Scheme,
     activations: str | Scheme | None = None,
     skip: str | Iterable[str] = ("lm_head",),
+    *,
+    batch_invariant: bool = False,
 ) -> Model:
     """Replaces each `nn.Linear` and `Conv1D` in `model` by a `narrowcast.Linear`, and returns `model`.
 
@@ -34,11 +37,12 @@ def quantize_model(
         activations: how each layer quantizes its input. Without it the layers are weight-only.
         skip: modules to leave, with all inside them: whole parts of their dotted names, with * and ?.
             It replaces the default, so name `lm_head` in it too.
+        batch_invariant: as in `linear`, for each layer that is replaced.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {describe(model)}; it must be an nn.Module")
     of, inputs = as_scheme(weights), None if activations is None else as_scheme(activations)
-    check_schemes(of, inputs)
+    check_batch_invariant(batch_invariant, inputs)
     choice = choose(model, skip)
     if not choice.quantized and not choice.spared and not choice.experts:
         raise ValueError(
@@ -58,11 +62,12 @@ def quantize_model(
     # Each float layer is freed as soon as it is replaced.
     choice.quantized.clear()
     for names in aliases.values():
-        layer = model.get_submodule(names[0])
+        layer: Any = model.get_submodule(names[0])
         if names[0] in choice.experts:
             layer = quantize_experts(layer, choice.experts[names[0]], of, inputs)
         else:
             layer = Linear.from_float(layer, of, inputs)
+        layer.batch_invariant = batch_invariant
         for name in names:
             swap_named(model, name, layer)
     share_inputs(model)

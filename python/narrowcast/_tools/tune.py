@@ -14,6 +14,7 @@ from narrowcast._core import tuning_table
 from narrowcast._core.checks import PathLike
 from narrowcast._core.layouts import FLOAT_DTYPES
 from narrowcast._core.library import native
+from narrowcast._core.pairs import multiplies_codes
 from narrowcast._core.prepack import prepack
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, as_scheme
@@ -113,7 +114,9 @@ class _Layer:
             return matrices[0] if experts is None else grouped.stack(matrices)
 
         plain = [weight() for _ in range(2 if gated else 1)]
-        weights: list[Any] = plain if isinstance(a, Scheme) else [prepack(weight) for weight in plain]
+        weights: list[Any] = (
+            plain if isinstance(a, Scheme) and multiplies_codes(a, w) else [*map(prepack, plain)]
+        )
         self.weights = timing.Rotation(weights)
 
     def normal(self, rows: int) -> Tensor:

@@ -49,7 +49,7 @@ _WEIGHT_ONLY = """CompressedTensorsW8A16Fp8 CompressedTensorsWNA16 CompressedTen
     CompressedTensorsW4A4Mxfp4 CompressedTensorsW4A4Mxfp4MoEMethod CompressedTensorsW8A8Mxfp8
     CompressedTensorsW8A8Mxfp8MoEMethod ModelOptNvFp4LinearMethod ModelOptNvFp4W4A16LinearMethod
     ModelOptNvFp4FusedMoE ModelOptMxFp8LinearMethod ModelOptMxFp8FusedMoE GptOssMxfp4MoEMethod
-    PackedMxfp4MoEMethod
+    PackedMxfp4MoEMethod CompressedTensorsW4A8Fp8 CompressedTensorsW4A8Fp8MoEMethod
     AutoGPTQLinearMethod AutoGPTQMoEMethod AutoAWQLinearMethod AutoAWQMarlinLinearMethod AutoAWQMoEMethod"""
 # The other packages under vllm.models hand their layers' weights to kernels of their own.
 _PLAIN_MODELS = ("common", "minicpm5_moe", "nemotron_h", "qwen3_5")
@@ -69,8 +69,11 @@ def hook(graph_pass: Any, before_processing: Callable[[nn.Module], None]) -> Non
         os.environ["VLLM_RELOAD_MODE"] = "layerwise"
 
     def hooked_build(*arguments: Any, **keywords: Any) -> Any:
-        if (compilation := get_current_vllm_config().compilation_config).mode == CompilationMode.VLLM_COMPILE:
+        compilation = get_current_vllm_config().compilation_config
+        if compilation.mode == CompilationMode.VLLM_COMPILE:
             compilation.inductor_compile_config.setdefault(_PASS, graph_pass)
+            # Our kernels fetch weights while the kernel before them ends, if that one lets them start.
+            compilation.inductor_compile_config.setdefault("triton.enable_pdl", True)
         return build(*arguments, **keywords)
 
     def hooked_process(model: nn.Module, *arguments: Any, **keywords: Any) -> Any:
@@ -89,6 +92,10 @@ def key_compile_cache(model: nn.Module, key: str) -> None:
 
 def asked_quantization() -> str:
     return str(get_current_vllm_config().model_config.quantization)
+
+
+def is_batch_invariant() -> bool:
+    return bool(envs.VLLM_BATCH_INVARIANT)
 
 
 def loads_experts_directly() -> bool:
@@ -113,7 +120,6 @@ def check_place(layer: Any) -> None:
     package = get_model_architecture(config.model_config)[0].__module__.split(".")
     reasons = {
         "weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
         "VLLM_RELOAD_MODE is direct": os.environ.get("VLLM_RELOAD_MODE") == "direct",
         "the model's own kernels read them": package[:2] == ["vllm", "models"]
         and package[2] not in _PLAIN_MODELS,
@@ -149,9 +155,20 @@ def format_of(layer: Any) -> Format:
     return Format(
         weight_only=name not in _EIGHT_BIT.split() or not has_inputs,
         awq="AWQ" in name,
+        fp8_tokens="W4A8Fp8" in name or ("Mxfp4" in name and _asks_for_fp8_tokens(layer)),
         reordered=any(getattr(settings, each, False) for each in ("desc_act", "has_g_idx"))
         or getattr(settings, "actorder", None) == "group",
     )
+
+
+def _asks_for_fp8_tokens(layer: Any) -> bool:
+    """vLLM's own methods for MXFP4 take no notice of a compressed-tensors checkpoint's activations."""
+    settings = get_current_vllm_config().quant_config
+    if not hasattr(settings, "get_scheme_dict"):
+        return False
+    name = layer.prefix if isinstance(layer, LinearBase) else f"{layer.layer_name}.0.down_proj"
+    inputs = (settings.get_scheme_dict(layer, name) or {}).get("input_activations")
+    return inputs is not None and (inputs.type, inputs.num_bits, inputs.strategy) == ("float", 8, "token")
 
 
 def nonlinearity_of(layer: Any) -> tuple[Any, bool, bool]:

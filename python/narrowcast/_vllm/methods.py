@@ -26,6 +26,7 @@ def read_linear(format: Format, layer: Any) -> list[nc.Linear]:
         rows = [slice(0, sum(widths))]
     weights = [joined.rows(each, index, layer.params_dtype) for index, each in enumerate(rows)]
     inputs: Any = {"input_scale": joined.input_scale, "input_order": joined.order}
+    inputs["batch_invariant"] = internals.is_batch_invariant()
     return [nc.Linear(each, None, joined.activations, **inputs) for each in weights]
 
 
@@ -41,14 +42,23 @@ def read_experts(format: Format, layer: Any) -> list[nc.Experts]:
 
 
 def quantize_linear(weights: str, activations: str | None, layer: Any) -> list[nc.Linear]:
-    return [nc.Linear(nc.quantize(layer.weight.data, weights), None, activations)]
+    invariant = internals.is_batch_invariant()
+    inputs = _within_a_token(activations) if invariant else activations
+    return [nc.Linear(nc.quantize(layer.weight.data, weights), None, inputs, batch_invariant=invariant)]
 
 
 def quantize_experts(weights: str, activations: str | None, layer: Any) -> list[nc.Experts]:
     floats = [*(layer.w13_weight.data[:, rows] for rows in _projection_rows(layer)), layer.w2_weight.data]
     stacks = [nc.stack([nc.quantize(matrix, weights) for matrix in each]) for each in floats]
-    # A scale for all tokens would let one change another's result.
-    return [_experts(layer, stacks, activations and activations.replace("_tensor", "_token"))]
+    return [_experts(layer, stacks, _within_a_token(activations))]
+
+
+def _within_a_token(activations: str | None) -> nc.Scheme | None:
+    """A scale for several tokens would let one change another's result."""
+    if activations is None:
+        return None
+    of = nc.scheme(activations)
+    return nc.scheme(of, block=(1, of.block[1]), scale_format="bf16" if of.two_level else of.scale_format)
 
 
 def _projection_rows(layer: Any) -> list[slice]:
@@ -60,13 +70,16 @@ def _projection_rows(layer: Any) -> list[slice]:
     return [slice(0, size), slice(size, 2 * size)][: 1 + gated]
 
 
-def _experts(layer: Any, weights: list[nc.Quantized], activations: str | None, **options: Any) -> nc.Experts:
+def _experts(
+    layer: Any, weights: list[nc.Quantized], activations: nc.Scheme | str | None, **options: Any
+) -> nc.Experts:
     *gate, up, down = weights
     if (bias := tensors_of(layer).get("w13_bias")) is not None:
         rows = reversed(_projection_rows(layer))
         options |= {name: bias[:, each] for name, each in zip(("bias_up", "bias_gate"), rows, strict=False)}
         options["bias_down"] = layer.w2_bias
     nonlinearity = internals.nonlinearity_of(layer)[0]
+    options["batch_invariant"] = internals.is_batch_invariant()
     return nc.Experts(
         gate[0] if gate else None, up, down, nonlinearity=nonlinearity, activations=activations, **options
     )

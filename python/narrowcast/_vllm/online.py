@@ -95,16 +95,6 @@ class Config(internals.QuantizationConfig):  # type: ignore[misc]
         return _Experts(functools.partial(methods.quantize_experts, weights, activations), layer)
 
 
-def _can_multiply(weights: str, activations: str) -> bool:
-    a, w = (nc.Quantized.empty((0, 256), each, device="cpu") for each in (activations, weights))
-    try:
-        nc.linear(a, w)
-    except ValueError:
-        return False
-    return True
-
-
 def register() -> None:
-    pairs = [pair for pair in itertools.product(nc.PRESETS, repeat=2) if _can_multiply(*pair)]
-    for schemes in (*zip(nc.PRESETS), *pairs):
+    for schemes in (*zip(nc.PRESETS), *itertools.product(nc.PRESETS, repeat=2)):
         internals.register_quantization_config(":".join([_NAME, *schemes]))(Config)

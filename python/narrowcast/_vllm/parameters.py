@@ -15,6 +15,7 @@ _KNOWN = {
     *("weight", "weight_packed", "qweight", "bias", "weight_shape", *_SCALES, "weight_zero_point", "qzeros"),
     *("weight_scale_2", "weight_global_scale", "input_scale", "input_global_scale"),
     *("g_idx", "weight_g_idx", "g_idx_sort_indices"),
+    "weight_chan_scale",  # vLLM fills it only after loading
 }
 
 
@@ -27,6 +28,7 @@ class Format(NamedTuple):
 
     weight_only: bool
     awq: bool
+    fp8_tokens: bool  # 4-bit weights multiply FP8 activations
     reordered: bool
 
 
@@ -73,10 +75,13 @@ def read(parameters: dict[str, Tensor], format: Format, rows: Sequence[slice], k
     codes = next(tensors[name] for name in ("weight", "weight_packed", "qweight") if name in tensors)
     scale = next(tensors[name] for name in _SCALES if name in tensors)
     if codes.dtype == torch.int32:
-        return _integers(codes, scale, tensors, format, k)
-    if codes.dtype == torch.uint8 or (scale.dtype == torch.uint8 and scale.shape[-1] * 32 == k):
-        return _small_floats(codes, scale, tensors)
-    return _eight_bits(codes, scale, tensors, format, rows)
+        result = _integers(codes, scale, tensors, format, k)
+    elif codes.dtype == torch.uint8 or (scale.dtype == torch.uint8 and scale.shape[-1] * 32 == k):
+        result = _small_floats(codes, scale, tensors)
+    else:
+        return _eight_bits(codes, scale, tensors, format, rows)
+    result.activations = "fp8_token" if format.fp8_tokens else None
+    return result
 
 
 def _for_each_projection(scale: Tensor, codes: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ constexpr double kResidentBlocks = 2;
 
 MmaType mma_type(const problem::Linear& problem, const DeviceFacts& facts) {
   const Format format = problem.a.format;
-  if (!problem.a.quantized() || format != problem.w[0].format) return MmaType::halves;
+  if (!problem.multiplies_codes() || format != problem.w[0].format) return MmaType::halves;
   if (format == Format::int8) return MmaType::int8;
   return facts.multiplies(format) ? MmaType::fp8 : MmaType::halves;
 }
@@ -37,7 +37,8 @@ kernels::general::Args arguments_for(const problem::Linear& problem, const Linea
 void add_candidates(const problem::Linear& problem, const DeviceFacts& facts, std::vector<Candidate>& all) {
   for (size_t index = 0; index < kInstances.size(); ++index) {
     const Instance& instance = kInstances[index];
-    if (instance.type == mma_type(problem, facts))
+    const bool splits_k = instance.channels < 128;
+    if (instance.type == mma_type(problem, facts) && !(splits_k && problem.batch_invariant))
       all.push_back({&kFamily, {LinearPlan::Kernel::portable, instance.tokens, instance.channels}, index});
   }
 }
@@ -47,7 +48,7 @@ double microseconds(const problem::Linear& problem, const Candidate& candidate, 
   const double waves =
       std::ceil(ExpectedTiles(problem, plan).count / (kResidentBlocks * facts.multiprocessors));
   const double steps =
-      formats::ceil_div(problem.k, problem.a.quantized() ? 128 : 64) * (plan.channels / 128.0);
+      formats::ceil_div(problem.k, problem.multiplies_codes() ? 128 : 64) * (plan.channels / 128.0);
   return kStartMicroseconds +
          waves * (steps + 1) * (plan.tokens > 16 ? kLargeTileStepMicroseconds : kSmallTileStepMicroseconds);
 }

@@ -60,6 +60,8 @@ const char* misfit(const problem::Linear& problem, const DeviceFacts& facts) {
     return "the two weights' offsets have different types; give them one";
   if (!problem.a.quantized())
     return has_vectors(problem, problem.a) ? why_not_weight_only(problem) : kUnaligned;
+  if (!problem.multiplies_codes())
+    return "no 8-bit kernel takes this pair; dequantize a, and prepack the weight";
   for (const Operand* each : std::array<const Operand*, 3>{&problem.a, problem.w, &last}) {
     if (const char* why = why_not_8_bits(problem, *each, facts)) return why;
   }
@@ -86,8 +88,8 @@ MatrixUnit matrix_unit_of(const DeviceFacts& facts) {
 
 Decoding decoding_for(Format format, int group, DType scale, bool has_offset) {
   const Decoding decoding = kernels::decoding_for(format, group, scale, has_offset);
-  if (decoding != Decoding::none && decoding != Decoding::hif8) return decoding;
-  return group < 0 && !has_offset && !formats::is_packed(format) ? Decoding::table : Decoding::none;
+  if (decoding == Decoding::int4_by_16) return Decoding::none;
+  return decoding == Decoding::banked_table ? Decoding::table : decoding;
 }
 
 uint32_t split_columns(const problem::Linear& problem, const Shape& shape, int splits) {
@@ -105,14 +107,14 @@ void add_candidates(const problem::Linear& problem, const DeviceFacts& facts, st
   for (size_t index = 0; index < kInstances.size(); ++index) {
     if (kInstances[index].kind != kind) continue;
     const Shape shape = kInstances[index].shape_on(matrix_unit_of(facts));
-    if (shape.tokens == 0) continue;
+    if (shape.tokens == 0 || (problem.batch_invariant && shape.slices > 1)) continue;
     LinearPlan plan{LinearPlan::Kernel::mma, static_cast<int>(shape.tokens),
                     static_cast<int>(shape.channels)};
     // A weight-only kernel has no code for an 8-bit output, and leaves that to the kernel that adds the
     // splits.
     if (kind.loop != Loop::weight_only || !formats::holds_codes(problem.out_dtype))
       all.push_back({.family = &kFamily, .plan = plan, .instance = index});
-    if (problem.grouped) continue;
+    if (problem.grouped || problem.batch_invariant) continue;
     const double tiles = ExpectedTiles(problem, plan).count;
     for (const int splits : {2, 3, 4, 6, 8}) {
       plan.cluster = splits;

@@ -71,16 +71,26 @@ void load_scales_by_tma(const problem::Linear& problem, uint32_t tokens, Launch&
 
 void add_8_bit_arguments(const problem::Linear& problem, const Instance& instance, std::byte* workspace,
                          Launch& launch) {
-  const uint32_t channels = std::min(instance.channels / problem.projections(), problem.n);
+  const uint32_t boxes = instance.shares_weights() && launch.args.cluster > 1 ? 2 : problem.projections();
+  const uint32_t channels = std::min(instance.channels / boxes, problem.n);
   for (uint32_t i = 0; i < problem.projections(); ++i)
     launch.w[i] = boxed(operand_map(problem, problem.w[i], problem.n), kStep, channels);
-  launch.args.stage_bytes += channels * problem.projections() * kStep;
+  launch.args.stage_bytes += channels * boxes * kStep;
   if (!instance.split_k) {
     launch.out = subtile_map(problem, instance);
     if (instance.tokens > 128) load_scales_by_tma(problem, instance.tokens, launch);
   }
-  if (!problem.a.offset) return;
+  if (!problem.a.offset && !has_weight_offset(problem)) return;
   auto* sums = reinterpret_cast<float*>(workspace + -reinterpret_cast<uintptr_t>(workspace) % sizeof(float));
+  if (!problem.a.offset) {
+    launch.args.token_sums = sums;
+    launch.weight_sums = {.w = {problem.a},
+                          .sums = sums,
+                          .rows = static_cast<uint32_t>(token_rows(problem)),
+                          .n = problem.m,
+                          .k = problem.k};
+    return;
+  }
   launch.args.weight_sums = sums;
   launch.weight_sums = {.w = {problem.w[0], problem.w[1]},
                         .sums = sums,
@@ -102,8 +112,10 @@ void add_grouped_arguments(const problem::Linear& problem, const Instance& insta
     launch.a = boxed(operand_map(problem, problem.a, rows), kStep, std::min(kernels::sm90::kTokenRun, rows));
   if (instance.weight_only()) return;
   const uint32_t channels = std::min<uint32_t>(instance.channels / 2, problem.n);
-  for (uint32_t i = 0; i < problem.projections(); ++i)
+  for (uint32_t i = 0; i < problem.projections(); ++i) {
     launch.w[i] = boxed(operand_map(problem, problem.w[i], problem.n), kStep, channels);
+    launch.w[i].reads_ahead = instance.split_k;
+  }
   args.stage_bytes = channels * kStep;
   if (args.problem.requantized.scales != nullptr) {
     launch.out =
@@ -134,6 +146,14 @@ bool tma_takes(const TensorMapSpec& map) {
          std::max(map.sizes[0], map.sizes[1]) < INT32_MAX - 1024;
 }
 
+bool has_weight_offset(const problem::Linear& problem) {
+  return problem.w[0].offset || (problem.gated && problem.w[1].offset);
+}
+
+uint64_t token_rows(const problem::Linear& problem) {
+  return uint64_t{problem.a.matrix_bytes == 0 ? 1 : problem.batches} * problem.m;
+}
+
 uint64_t weight_rows(const problem::Linear& problem) {
   const bool shared = problem.w[0].matrix_bytes == 0 && problem.w[0].panels.per_matrix == 0;
   return uint64_t{shared ? 1 : problem.batches} * problem.projections() * problem.n;
@@ -145,9 +165,11 @@ uint32_t step_count(const problem::Linear& problem, const Instance& instance) {
   return (k + instance.depth() - 1) / instance.depth();
 }
 
-kernels::DenseSchedule schedule_of(const problem::Linear& problem, const LinearPlan& plan) {
-  const uint32_t side_by_side = plan.kernel == LinearPlan::Kernel::wide ? plan.cluster : 1;
-  return {problem, static_cast<uint32_t>(plan.tokens), plan.channels / problem.projections() * side_by_side};
+kernels::DenseSchedule schedule_of(const problem::Linear& problem, const Instance& instance,
+                                   uint32_t cluster) {
+  const uint32_t down = instance.shares_weights() ? cluster : 1;
+  const uint32_t across = instance.split_k ? 1 : cluster / down;
+  return {problem, instance.tokens * down, instance.channels / problem.projections() * across};
 }
 
 kernels::GroupedSchedule grouped_schedule_of(const problem::Linear& problem, const Instance& instance) {
@@ -161,7 +183,7 @@ Launch make_launch(const problem::Linear& problem, const Candidate& candidate, s
                    const DeviceFacts& facts, bool dependent) {
   const LinearPlan& plan = candidate.plan;
   const Instance& instance = kInstances[candidate.instance];
-  const bool paired = !instance.split_k && plan.cluster == 2;
+  const bool shares_tokens = !instance.split_k && !instance.shares_weights() && plan.cluster == 2;
   Launch launch;
   kernels::sm90::Args& args = launch.args;
   args.problem = problem;
@@ -176,14 +198,14 @@ Launch make_launch(const problem::Linear& problem, const Candidate& candidate, s
     add_grouped_arguments(problem, instance, facts, launch);
     return launch;
   }
-  args.schedule = schedule_of(problem, plan);
+  args.schedule = schedule_of(problem, instance, plan.cluster);
   const uint32_t resident = std::max(facts.multiprocessors / plan.cluster, 1);
   args.clusters = instance.split_k ? args.schedule.count : std::min(args.schedule.count, resident);
   launch.blocks = args.clusters * plan.cluster;
 
   // Boxes are no taller than their tensors, since TMA is slow to fill rows with zeros.
-  const uint32_t tokens = paired ? plan.tokens : std::min<uint32_t>(plan.tokens, problem.m);
-  launch.a = boxed(operand_map(problem, problem.a, problem.m), kStep, paired ? tokens / 2 : tokens);
+  const uint32_t tokens = shares_tokens ? plan.tokens : std::min<uint32_t>(plan.tokens, problem.m);
+  launch.a = boxed(operand_map(problem, problem.a, problem.m), kStep, shares_tokens ? tokens / 2 : tokens);
   args.stage_bytes = tokens * kStep;
   if (!instance.weight_only()) add_8_bit_arguments(problem, instance, workspace, launch);
 

@@ -18,6 +18,8 @@ struct TensorMapSpec {
   uint32_t box_width = 0;
   uint32_t box_rows = 0;
   bool words = false;  // the innermost size, and the box's, count fp32 values and not bytes
+  // L2 fetches the next step with each one. That helps only a kernel that waits for memory and little else.
+  bool reads_ahead = false;
 };
 
 TensorMapSpec operand_map(const problem::Linear& problem, const problem::Operand& operand, uint32_t rows);
@@ -27,13 +29,19 @@ TensorMapSpec output_map(const problem::Linear& problem);
 
 bool tma_takes(const TensorMapSpec& map);
 
+bool has_weight_offset(const problem::Linear& problem);
+
+// Of all the activations' matrices.
+uint64_t token_rows(const problem::Linear& problem);
+
 // Of all the weights' matrices, and both projections.
 uint64_t weight_rows(const problem::Linear& problem);
 
 uint32_t step_count(const problem::Linear& problem, const Instance& instance);
 
-// A tile for each cluster, so a pair's is twice as wide as its blocks'.
-kernels::DenseSchedule schedule_of(const problem::Linear& problem, const LinearPlan& plan);
+// A tile for each cluster, which in a persistent kernel is those of its blocks together.
+kernels::DenseSchedule schedule_of(const problem::Linear& problem, const Instance& instance,
+                                   uint32_t cluster);
 
 kernels::GroupedSchedule grouped_schedule_of(const problem::Linear& problem, const Instance& instance);
 

@@ -15,40 +15,94 @@ constexpr double kMemoryBytesPerMicrosecond = 3.0e6;
 
 // A cluster lies within one GPC, so one of over 2 blocks idles this share of the multiprocessors, and one of
 // over 4 as many again.
-constexpr double kIdleShare = 0.09;
+constexpr double kIdleShare = 0.1;
 
-constexpr Costs kEightBits{.step_by_area = 0.22,
-                           .step_by_channels = 0.015,
-                           .step_by_tokens = 0.023,
+constexpr Costs kEightBits{.step_by_area = 0.212,
+                           .split_k_step_by_area = 0.253,
+                           .step_by_channels = 0.0438,
+                           .step_by_tokens = 0.00378,
                            .step_by_zero_rows = 0.34,
                            .step_latency = 0.14,
-                           .start = 2.4,
-                           .persistent_start = 0.11,
-                           .persistent_epilogue_by_area = 2.7,
-                           .split_k_epilogue_by_area = 7.1,
-                           .reduction = 0.3,
-                           .crowding = 0.41,
-                           .unsplit = 1.3,
-                           .oversize = 1.1,
-                           .l2_bytes_per_microsecond = 6.1e6};
+                           .start = 1.09,
+                           .persistent_start = 0.623,
+                           .pairing = 0.101,
+                           .persistent_epilogue_by_area = 1.75,
+                           .split_k_epilogue_by_area = 4.78,
+                           .reduction = 0.657,
+                           .crowding = 0.666,
+                           .unsplit = 0.419,
+                           .oversize = 1.07,
+                           .l2_bytes_per_microsecond = 1.7e7};
+constexpr Costs kScaledEightBits{.step_by_area = 0.185,
+                                 .split_k_step_by_area = 0.128,
+                                 .step_by_channels = 0.0569,
+                                 .step_by_tokens = 0.0538,
+                                 .step_by_zero_rows = 0.34,
+                                 .step_latency = 0.14,
+                                 .start = 1.5,
+                                 .persistent_start = 0.609,
+                                 .pairing = 0.257,
+                                 .persistent_epilogue_by_area = 1.37,
+                                 .split_k_epilogue_by_area = 8.62,
+                                 .reduction = 0.0991,
+                                 .crowding = 0.79,
+                                 .oversize = 1.15,
+                                 .l2_bytes_per_microsecond = 1.29e7};
 constexpr Costs kFourBitWeights{.step_by_area = 0.53,
-                                .step_by_channels = 0.19,
-                                .step_by_zero_rows = 0.98,
-                                .step_latency = 0.036,
-                                .start = 3.5,
-                                .persistent_epilogue_by_area = 3.1,
-                                .split_k_epilogue_by_area = 5.9,
-                                .crowding = 0.23,
-                                .l2_bytes_per_microsecond = 9.4e6};
-constexpr Costs kEightBitWeights{.step_by_area = 0.32,
+                                .split_k_step_by_area = 0.469,
+                                .step_by_channels = 0.141,
+                                .step_by_zero_rows = 0.194,
+                                .step_latency = 0.0367,
+                                .lone_step_latency = 0.0685,
+                                .start = 2.45,
+                                .pairing = 0.0146,
+                                .persistent_epilogue_by_area = 0.629,
+                                .split_k_epilogue_by_area = 5.85,
+                                .reduction = 0.171,
+                                .crowding = 0.0266,
+                                .unsplit = 0.091,
+                                .oversize = 1.06,
+                                .l2_bytes_per_microsecond = 1.41e7};
+constexpr Costs kEightBitWeights{.step_by_area = 0.337,
+                                 .split_k_step_by_area = 0.0883,
                                  .step_by_channels = 0.34,
-                                 .step_by_tokens = 0.028,
-                                 .step_by_zero_rows = 0.85,
-                                 .start = 4.4,
-                                 .persistent_epilogue_by_area = 6.3,
-                                 .split_k_epilogue_by_area = 8.0,
-                                 .crowding = 0.02,
-                                 .l2_bytes_per_microsecond = 7.2e6};
+                                 .step_by_tokens = 0.111,
+                                 .step_by_zero_rows = 0.225,
+                                 .step_latency = 0.00522,
+                                 .lone_step_latency = 0.0435,
+                                 .start = 2.37,
+                                 .pairing = 0.0108,
+                                 .persistent_epilogue_by_area = 1.33,
+                                 .split_k_epilogue_by_area = 5.99,
+                                 .reduction = 0.232,
+                                 .unsplit = 0.241,
+                                 .oversize = 1.11,
+                                 .l2_bytes_per_microsecond = 1.62e7};
+constexpr Costs kFp8ByFourBits{.step_by_area = 0.347,
+                               .split_k_step_by_area = 0.407,
+                               .step_by_channels = 0.0852,
+                               .step_by_tokens = 0.00565,
+                               .step_by_zero_rows = 0.5,
+                               .step_latency = 0.0375,
+                               .lone_step_latency = 0.0778,
+                               .start = 2.9,
+                               .pairing = 0.0114,
+                               .persistent_epilogue_by_area = 1.7,
+                               .split_k_epilogue_by_area = 3.21,
+                               .reduction = 0.104,
+                               .crowding = 0.566,
+                               .unsplit = 0.113,
+                               .oversize = 1.03,
+                               .l2_bytes_per_microsecond = 1.34e7};
+constexpr Costs kGroupedFp8ByFourBits{.step_by_area = 0.3,
+                                      .step_by_channels = 0.22,
+                                      .step_latency = 0.1,
+                                      .start = 4,
+                                      .persistent_start = 1.1,
+                                      .persistent_epilogue_by_area = 0.35,
+                                      .split_k_epilogue_by_area = 2.6,
+                                      .reduction = 2.4,
+                                      .idle_by_repeats = 0.1};
 constexpr Costs kGroupedEightBits{.step_by_area = 0.13,
                                   .step_by_channels = 0.34,
                                   .start = 5.6,
@@ -78,12 +132,17 @@ double usable_multiprocessors(const LinearPlan& plan, const DeviceFacts& facts) 
          (1 - (plan.cluster > 2 ? kIdleShare : 0) - (plan.cluster > 4 ? kIdleShare : 0));
 }
 
+// Of the cache, that a step of one row touches.
+double lines(const problem::Operand& operand) {
+  return operand.prepacked() || operand.data.row_bytes % kStep == 0 ? 1 : 2;
+}
+
 double dense_microseconds(const problem::Linear& problem, const Candidate& candidate,
                           const DeviceFacts& facts, const Costs& costs) {
   const LinearPlan& plan = candidate.plan;
   const Instance& instance = kInstances[candidate.instance];
   const bool split_k = instance.split_k;
-  const kernels::DenseSchedule schedule = schedule_of(problem, plan);
+  const kernels::DenseSchedule schedule = schedule_of(problem, instance, plan.cluster);
 
   // The busiest multiprocessor has this many blocks, or tiles. Small blocks run two at a time.
   const double blocks =
@@ -96,24 +155,32 @@ double dense_microseconds(const problem::Linear& problem, const Candidate& candi
   const double tokens = plan.tokens / 128.0;
   const double channels = plan.channels / 128.0;
   const double live_tokens = std::min(tokens, problem.m / 128.0);
-  const bool fills_zeros = schedule.down > 1 || (!split_k && plan.cluster == 2);
-  const double zero_rows = fills_zeros ? tokens - problem.m / 128.0 / schedule.down : 0;
-  const double step = (costs.step_by_area * tokens + costs.step_by_channels) * channels +
+  const bool fills_zeros = schedule.down > 1 || (!split_k && plan.cluster > 1);
+  const double zero_rows =
+      fills_zeros ? tokens - problem.m / 128.0 / formats::larger<int64_t>(ceil_div(problem.m, plan.tokens), 1)
+                  : 0;
+  const double by_area = split_k ? costs.split_k_step_by_area : costs.step_by_area;
+  const double step = (by_area * tokens + costs.step_by_channels) * channels +
                       costs.step_by_tokens * live_tokens + costs.step_by_zero_rows * zero_rows;
+  // One warpgroup alone has no other's MMAs to hide its own waits behind.
+  const int rows_of_mma = split_k || instance.weight_only() ? plan.channels : plan.tokens;
+  const double latency =
+      costs.step_latency + (rows_of_mma * instance.k_slices <= 64 ? costs.lone_step_latency : 0);
   const double epilogue = split_k ? costs.split_k_epilogue_by_area * live_tokens * channels +
                                         (plan.cluster > 1 ? costs.reduction : 0)
                                   : costs.persistent_epilogue_by_area * tokens * channels;
-  const double work = steps * (blocks * step + rounds * costs.step_latency) + (blocks - 1) * epilogue +
+  const double work = steps * (blocks * step + rounds * latency) + (blocks - 1) * epilogue +
                       (split_k ? (rounds - 1) * costs.start : 0);
 
   const double a_bytes = static_cast<double>(problem.batches) * problem.m * problem.k * problem.a.bits() / 8;
   const double w_bytes = static_cast<double>(problem.batches) * problem.projections() * problem.n *
                          problem.k * problem.w[0].bits() / 8;
-  const double time =
-      costs.start + epilogue +
-      soft_maximum(work, (a_bytes + w_bytes) / kMemoryBytesPerMicrosecond,
-                   (a_bytes * schedule.across + w_bytes * schedule.down) / costs.l2_bytes_per_microsecond);
-  if (!split_k) return time + costs.persistent_start;
+  const double time = costs.start + epilogue +
+                      soft_maximum(work, (a_bytes + w_bytes) / kMemoryBytesPerMicrosecond,
+                                   (a_bytes * lines(problem.a) * schedule.across +
+                                    w_bytes * lines(problem.w[0]) * schedule.down) /
+                                       costs.l2_bytes_per_microsecond);
+  if (!split_k) return time + costs.persistent_start + (plan.cluster > 1 ? costs.pairing : 0);
   const double unsplit = plan.tokens <= 32 && plan.cluster == 1 ? costs.unsplit : 0;
   const bool oversize = plan.tokens > 16 && 2.0 * problem.m <= plan.tokens;
   return (time + (blocks > 1 ? costs.crowding : unsplit)) * (oversize ? costs.oversize : 1);
@@ -150,8 +217,10 @@ double grouped_microseconds(const problem::Linear& problem, const Candidate& can
 }  // namespace
 
 const Costs& costs_for(const problem::Linear& problem) {
-  if (problem.grouped) return problem.a.quantized() ? kGroupedEightBits : kGroupedWeights;
-  if (problem.a.quantized()) return kEightBits;
+  const bool prepacked = problem.w[0].prepacked();
+  if (prepacked && problem.a.quantized()) return problem.grouped ? kGroupedFp8ByFourBits : kFp8ByFourBits;
+  if (problem.grouped) return prepacked ? kGroupedWeights : kGroupedEightBits;
+  if (!prepacked) return problem.blockwise() ? kScaledEightBits : kEightBits;
   return problem.w[0].bits() == 4 ? kFourBitWeights : kEightBitWeights;
 }
 

@@ -28,7 +28,8 @@ constexpr void for_each_8_bit_instance(Add add) {
                      {.split_k = true, .tokens = 32, .channels = 128, .stages = 5},
                      {.split_k = true, .tokens = 64, .channels = 64, .stages = 12},
                      {.split_k = true, .tokens = 64, .channels = 128, .stages = 8}};
-  const Tiles medium{{.tokens = 128, .channels = 32, .stages = 10, .store_buffers = 1},
+  const Tiles medium{{.tokens = 64, .channels = 64, .stages = 12, .store_buffers = 1},
+                     {.tokens = 128, .channels = 32, .stages = 10, .store_buffers = 1},
                      {.tokens = 128, .channels = 64, .stages = 8, .store_buffers = 1},
                      {.tokens = 128, .channels = 128, .stages = 6, .store_buffers = 1}};
   const Tiles one_of_each{{.split_k = true, .tokens = 32, .channels = 64, .stages = 8},
@@ -60,38 +61,81 @@ constexpr void for_each_8_bit_instance(Add add) {
 
 template <class Add>
 constexpr void for_each_weight_only_instance(Add add) {
-  // Fewer stages fit with one-byte codes, and fewer again beside HiFloat8's table.
+  // Fewer stages fit with one-byte codes, and fewer again beside a table.
   struct Stages {
     int four_bits;
     int eight_bits;
-    int hif8;
+    int table;
   };
   struct Tile {
+    bool split_k;
     int tokens;
     int channels;
+    int k_slices;
     Stages stages;
+    bool for_rare_formats;
   };
+  // The third is for batch-invariant products, which cannot slice K.
+  // clang-format off
   constexpr Tile kTiles[]{
-      {.tokens = 16, .channels = 64, .stages = {.four_bits = 5, .eight_bits = 3, .hif8 = 3}},
-      {.tokens = 32, .channels = 64, .stages = {.four_bits = 3, .eight_bits = 3, .hif8 = 5}},
-      {.tokens = 32, .channels = 128, .stages = {.four_bits = 5, .eight_bits = 3, .hif8 = 3}},
-      {.tokens = 64, .channels = 128, .stages = {.four_bits = 7, .eight_bits = 6, .hif8 = 5}},
-      {.tokens = 128, .channels = 128, .stages = {.four_bits = 4, .eight_bits = 4, .hif8 = 3}},
-      {.tokens = 256, .channels = 128, .stages = {.four_bits = 5, .eight_bits = 5, .hif8 = 4}}};
+  //   split-K  tile      slices  stages     for rare formats
+      {true,    16,  64,  2,      {5, 3, 3}, false},
+      {true,    32,  64,  2,      {3, 3, 5}, true},
+      {true,    32,  64,  1,      {7, 6, 4}, false},
+      {true,    32, 128,  1,      {5, 3, 3}, true},
+      {true,    64, 128,  1,      {7, 6, 5}, false},
+      {true,   128, 128,  1,      {4, 4, 3}, true},
+      {false,   64,  64,  1,      {8, 8, 7}, false},
+      {false,  128,  64,  1,      {5, 5, 4}, true},
+      {false,  128, 128,  1,      {4, 4, 3}, true},
+      {false,  192, 128,  1,      {6, 6, 5}, false},
+      {false,  256, 128,  1,      {5, 5, 4}, true}};
+  // clang-format on
   for (const Decoding decoding : kernels::kDecodings) {
     const Format format = facts_of(decoding).format;
     const auto by_bits = formats::is_packed(format) ? &Stages::four_bits : &Stages::eight_bits;
     for (const DType values : {DType::bf16, DType::fp16}) {
       for (const Tile& tile : kTiles) {
+        if (decoding == Decoding::int4_by_16 && !tile.for_rare_formats) continue;
         add(Instance{.format = format,
-                     .split_k = tile.tokens < 256,
+                     .split_k = tile.split_k,
                      .tokens = tile.tokens,
                      .channels = tile.channels,
-                     .stages = format == Format::hif8 ? tile.stages.hif8 : tile.stages.*by_bits,
+                     .stages = decoding == Decoding::banked_table ? tile.stages.table : tile.stages.*by_bits,
                      .decoding = decoding,
                      .values = values,
-                     .k_slices = 128 / tile.channels});
+                     .k_slices = tile.k_slices});
       }
+    }
+  }
+}
+
+template <class Add>
+constexpr void for_each_fp8_by_4_bit_instance(Add add) {
+  constexpr Instance kTiles[]{{.split_k = true, .tokens = 16, .channels = 64, .stages = 8, .k_slices = 2},
+                              {.split_k = true, .tokens = 32, .channels = 64, .stages = 6, .k_slices = 2},
+                              {.split_k = true, .tokens = 32, .channels = 64, .stages = 12},
+                              {.split_k = true, .tokens = 32, .channels = 128, .stages = 8},
+                              {.split_k = true, .tokens = 64, .channels = 64, .stages = 8, .k_slices = 2},
+                              {.split_k = true, .tokens = 128, .channels = 64, .stages = 5, .k_slices = 2},
+                              {.split_k = true, .tokens = 128, .channels = 128, .stages = 8},
+                              {.tokens = 64, .channels = 64, .stages = 12},
+                              {.tokens = 128, .channels = 64, .stages = 10},
+                              {.tokens = 128, .channels = 128, .stages = 8},
+                              {.tokens = 256, .channels = 128, .stages = 5},
+                              {.split_k = true, .tokens = 32, .channels = 128, .stages = 7, .grouped = true},
+                              {.tokens = 128, .channels = 128, .stages = 7, .grouped = true},
+                              {.tokens = 256, .channels = 128, .stages = 5, .grouped = true}};
+  for (const Decoding decoding : {Decoding::int4, Decoding::e2m1}) {
+    for (Instance instance : kTiles) {
+      instance.format = facts_of(decoding).format;
+      instance.decoding = decoding;
+      instance.values = DType::e4m3;
+      // An int4 weight's scales need promotion.
+      if (decoding == Decoding::e2m1 && !instance.split_k && !instance.grouped && instance.channels == 128)
+        add(instance);
+      instance.promotion = Promotion::unscaled;
+      add(instance);
     }
   }
 }
@@ -115,7 +159,7 @@ constexpr void for_each_grouped_instance(Add add) {
   for (const Decoding decoding : kernels::kDecodings) {
     const Format format = facts_of(decoding).format;
     const bool four_bits = formats::is_packed(format);
-    if (decoding == Decoding::hif8) continue;
+    if (decoding == Decoding::banked_table) continue;
     for (const DType values : {DType::bf16, DType::fp16}) {
       add_both({.format = format, .decoding = decoding, .values = values}, four_bits ? 5 : 3,
                four_bits ? 7 : 5);
@@ -126,6 +170,7 @@ constexpr void for_each_grouped_instance(Add add) {
 inline constexpr auto kInstances = plan::make_table<Instance>([](auto add) {
   for_each_8_bit_instance(add);
   for_each_weight_only_instance(add);
+  for_each_fp8_by_4_bit_instance(add);
   for_each_grouped_instance(add);
 });
 

@@ -33,23 +33,21 @@ struct Compile {
   template <size_t Index>
   static gpu::Kernel kernel() {
     constexpr sm90::Instance kEntry = kInstances[Index];
+    using Prepacked = sm90::WeightOnlyShape<kEntry.decoding, kEntry.values, kEntry.promotion, kEntry.split_k,
+                                            kEntry.tokens, kEntry.channels, kEntry.stages, kEntry.k_slices>;
     if constexpr (!gpu::is_built(kInstances, Index, main_loop_of, types_of)) {
       return {};
     } else if constexpr (kEntry.grouped) {
       using C = sm90::GroupedConfig<
-          std::conditional_t<kEntry.weight_only(),
-                             sm90::WeightOnlyShape<kEntry.decoding, kEntry.values, kEntry.split_k,
-                                                   kEntry.tokens, kEntry.channels, kEntry.stages, 1>,
+          std::conditional_t<kEntry.weight_only(), Prepacked,
                              sm90::EightBitShape<kEntry.format, kEntry.promotion, kEntry.split_k,
                                                  kEntry.tokens, kEntry.channels, kEntry.stages>>>;
       return kernel_of<C, sm90::sm90_grouped_linear<C>>();
     } else {
-      using C = std::conditional_t<
-          kEntry.weight_only(),
-          sm90::WeightOnlyConfig<kEntry.decoding, kEntry.values, kEntry.split_k, kEntry.tokens,
-                                 kEntry.channels, kEntry.stages, kEntry.k_slices>,
-          sm90::Config<kEntry.format, kEntry.promotion, kEntry.split_k, kEntry.tokens, kEntry.channels,
-                       kEntry.stages, kEntry.store_buffers>>;
+      using C =
+          std::conditional_t<kEntry.weight_only(), sm90::WeightOnlyConfig<Prepacked>,
+                             sm90::Config<kEntry.format, kEntry.promotion, kEntry.split_k, kEntry.tokens,
+                                          kEntry.channels, kEntry.stages, kEntry.store_buffers>>;
       return kernel_of<C, sm90::sm90_linear<C>>();
     }
   }

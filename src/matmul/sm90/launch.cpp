@@ -50,7 +50,8 @@ Status encode(const TensorMapSpec& spec, kernels::sm90::TensorMap& map) {
       &encoded, spec.words ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, address,
       spec.sizes.data(), spec.strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       spec.words ? CU_TENSOR_MAP_SWIZZLE_NONE : swizzle_for(spec.box_width),
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      spec.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     return {StatusCode::device_error,
             "CUDA failed while encoding a tensor map: error " + std::to_string(result)};

@@ -44,7 +44,19 @@ NC_DEVICE void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
-// A barrier for two warps. There are up to 14 pairs.
+// Whether any thread of the warpgroup votes yes. There are up to 4 warpgroups.
+NC_DEVICE bool any_in_warpgroup(uint32_t warpgroup, bool vote) {
+  uint32_t any = 0;
+  asm volatile(
+      "{ .reg .pred vote; setp.ne.b32 vote, %2, 0; bar.red.or.pred vote, %1, 128, vote; selp.b32 %0, 1, 0, "
+      "vote; }"
+      : "=r"(any)
+      : "r"(warpgroup + 12), "r"(uint32_t{vote})
+      : "memory");
+  return uniform(any) != 0;
+}
+
+// A barrier for two warps. There are up to 10 pairs.
 NC_DEVICE void sync_pair(uint32_t pair) { asm volatile("bar.sync %0, 64;" ::"r"(pair + 2) : "memory"); }
 
 NC_DEVICE uint32_t cluster_rank() {

@@ -14,12 +14,13 @@ struct BoxOrigin {
   uint32_t matrix;
 };
 
+// Not evict_normal: with that hint, L2 does not merge the requests of blocks that read the same line.
 NC_DEVICE uint64_t cache_policy(bool evict_first) {
   uint64_t policy = 0;
   if (evict_first) {  // NOLINT(bugprone-branch-clone): the instructions differ
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
   }
   return policy;
 }
@@ -57,11 +58,13 @@ NC_DEVICE void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& b
 }
 
 // To the same place, and the same barrier, in both blocks of a cluster of two.
-NC_DEVICE void load_box_for_pair(void* to, const void* map, BoxOrigin at, Barrier& barrier) {
+NC_DEVICE void load_box_for_pair(void* to, const void* map, BoxOrigin at, Barrier& barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier.address()), "h"(uint16_t{3})
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::"
+      "cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(shared_address(to)),
+      "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier.address()), "h"(uint16_t{3}),
+      "l"(policy)
       : "memory");
 }
 

@@ -63,12 +63,14 @@ NC_DEVICE void mma_wait() {
 #define NC_NAMES_96 NC_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
 #define NC_NAMES_112 NC_NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
 #define NC_NAMES_128 NC_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
-#define NC_NAMES_256                                                                                     \
-  NC_NAMES_128                                                                                           \
-  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, "    \
-  "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, " \
-  "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, "     \
-  "%121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define NC_NAMES_192                                                                 \
+  NC_NAMES_128                                                                       \
+  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
+  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define NC_NAMES_256                                                                                \
+  NC_NAMES_192                                                                                      \
+  ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
+  ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define NC_EIGHT(i)                                                                                     \
   "+r"(d[i]), "+r"(d[(i) + 1]), "+r"(d[(i) + 2]), "+r"(d[(i) + 3]), "+r"(d[(i) + 4]), "+r"(d[(i) + 5]), \
       "+r"(d[(i) + 6]), "+r"(d[(i) + 7])
@@ -80,9 +82,8 @@ NC_DEVICE void mma_wait() {
 #define NC_ACCUMULATORS_96 NC_ACCUMULATORS_80, NC_EIGHT(40)
 #define NC_ACCUMULATORS_112 NC_ACCUMULATORS_96, NC_EIGHT(48)
 #define NC_ACCUMULATORS_128 NC_ACCUMULATORS_112, NC_EIGHT(56)
-#define NC_ACCUMULATORS_256                                                                                 \
-  NC_ACCUMULATORS_128, NC_EIGHT(64), NC_EIGHT(72), NC_EIGHT(80), NC_EIGHT(88), NC_EIGHT(96), NC_EIGHT(104), \
-      NC_EIGHT(112), NC_EIGHT(120)
+#define NC_ACCUMULATORS_192 NC_ACCUMULATORS_128, NC_EIGHT(64), NC_EIGHT(72), NC_EIGHT(80), NC_EIGHT(88)
+#define NC_ACCUMULATORS_256 NC_ACCUMULATORS_192, NC_EIGHT(96), NC_EIGHT(104), NC_EIGHT(112), NC_EIGHT(120)
 
 #define NC_WGMMA(n, types, signs)                                                                            \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k32." types \
@@ -106,37 +107,44 @@ NC_DEVICE void mma_async(Accumulator<Columns>& d, uint64_t rows, uint64_t column
 }
 
 // Two 64-bit operands hold the four registers, so that the sums keep their numbers.
-#define NC_WGMMA_FROM_REGISTERS(n, types)                                                                  \
-  asm volatile(                                                                                            \
-      "{ .reg .b32 r<4>; mov.b64 {r0, r1}, %0; mov.b64 {r2, r3}, %2; wgmma.mma_async.sync.aligned.m64n" #n \
-      "k16.f32." types " {" NC_NAMES_##n "}, {r0, r1, r2, r3}, %1, 1, 1, 1, 0; }"                          \
+#define NC_WGMMA_FROM_REGISTERS(n, types, flags)                                                             \
+  asm volatile(                                                                                              \
+      "{ .reg .b32 r<4>; mov.b64 {r0, r1}, %0; mov.b64 {r2, r3}, %2; "                                       \
+      "wgmma.mma_async.sync.aligned.m64n" #n types " {" NC_NAMES_##n "}, {r0, r1, r2, r3}, %1, " flags "; }" \
       : "+l"(low), "+l"(columns), "+l"(high), NC_ACCUMULATORS_##n)
 
-#define NC_WGMMA_HALVES_OF_WIDTH(n)                                                          \
-  if constexpr (Columns == (n) && T == DType::bf16) NC_WGMMA_FROM_REGISTERS(n, "bf16.bf16"); \
-  if constexpr (Columns == (n) && T == DType::fp16) NC_WGMMA_FROM_REGISTERS(n, "f16.f16")
+#define NC_WGMMA_FROM_REGISTERS_OF_WIDTH(n)                        \
+  if constexpr (Columns == (n) && T == DType::bf16)                \
+    NC_WGMMA_FROM_REGISTERS(n, "k16.f32.bf16.bf16", "1, 1, 1, 0"); \
+  if constexpr (Columns == (n) && T == DType::fp16)                \
+    NC_WGMMA_FROM_REGISTERS(n, "k16.f32.f16.f16", "1, 1, 1, 0");   \
+  if constexpr (Columns == (n) && T == DType::e4m3 && Adds)        \
+    NC_WGMMA_FROM_REGISTERS(n, "k32.f32.e4m3.e4m3", "1, 1, 1");    \
+  if constexpr (Columns == (n) && T == DType::e4m3 && !Adds)       \
+  NC_WGMMA_FROM_REGISTERS(n, "k32.f32.e4m3.e4m3", "0, 1, 1")
 
-// Starts d += rows x columns on 16-bit values. Register 2c + h of lane l in warp w holds row 16w + l / 4 +
-// 8h, at k = 8c + 2(l % 4) and the next. The registers must not change until the MMA is done.
+// Starts d = rows x columns, plus d if it `Adds`. Register 2c + h of lane l in warp w holds row 16w + l / 4 +
+// 8h, from byte 16c + 4(l % 4) of K on. The registers must not change until the MMA is done.
 // `d` may be a wider accumulator, whose first columns it takes.
-template <DType T, int Columns, int Sums>
+template <DType T, int Columns, bool Adds = true, int Sums>
 NC_DEVICE void mma_async(uint32_t (&d)[Sums], const uint32_t* rows, uint64_t columns) {
-  static_assert(Columns <= 2 * Sums);
-  static_assert(Columns % 16 == 0 && (Columns <= 128 || Columns == 256));
+  static_assert(Columns <= 2 * Sums && (Adds || T == DType::e4m3));
+  static_assert(Columns % 16 == 0 && (Columns <= 128 || Columns == 192 || Columns == 256));
   uint64_t low = 0;
   uint64_t high = 0;
   asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};"
       : "=l"(low), "=l"(high)
       : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));
-  NC_WGMMA_HALVES_OF_WIDTH(16);
-  NC_WGMMA_HALVES_OF_WIDTH(32);
-  NC_WGMMA_HALVES_OF_WIDTH(48);
-  NC_WGMMA_HALVES_OF_WIDTH(64);
-  NC_WGMMA_HALVES_OF_WIDTH(80);
-  NC_WGMMA_HALVES_OF_WIDTH(96);
-  NC_WGMMA_HALVES_OF_WIDTH(112);
-  NC_WGMMA_HALVES_OF_WIDTH(128);
-  NC_WGMMA_HALVES_OF_WIDTH(256);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(16);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(32);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(48);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(64);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(80);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(96);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(112);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(128);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(192);
+  NC_WGMMA_FROM_REGISTERS_OF_WIDTH(256);
 }
 
 }  // namespace narrowcast::device::sm90

@@ -1,4 +1,5 @@
-// Rewrites a quantized tensor without changing what it means. These run once for a weight, and are not tuned.
+// Rewrites a quantized tensor without changing what it means. These move few bytes or run once, and are not
+// tuned.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +26,7 @@ NC_KERNEL void copy_scales(const CopyScalesArgs args) {
   if (Bounds{args.to_grid.rows, args.to_grid.columns}.contain(cell)) {
     bits = device::load_element(args.from, args.from_grid.offset(cell));
     if (args.doubled) bits = formats::doubled_scale(args.from.dtype, bits);
+    if (args.to.dtype != args.from.dtype) bits = formats::bits_of(device::to_float(args.from.dtype, bits));
   }
   device::store_element(args.to, args.to_grid.offset(cell), bits);
 }

@@ -84,11 +84,11 @@ _ALGORITHMS = {
     "mxfp8": _Algorithm(_mxfp8, activations="mxfp8"),
     "mxfp4": _Algorithm(_mxfp4, activations="mxfp4"),
     "w4a16_mxfp4": _Algorithm(_mxfp4),
-    "w4a8_mxfp4_fp8": _Algorithm(_mxfp4, activations="fp8"),
+    "w4a8_mxfp4_fp8": _Algorithm(_mxfp4, activations=PRESETS["fp8_tensor"]),
     "nvfp4_awq": _Algorithm(_nvfp4, 16, "nvfp4"),
     "w4a8_nvfp4_fp8": _Algorithm(_nvfp4, 32, "fp8"),
     "w4a16_awq": _Algorithm(_int4, 128),
-    "w4a8_awq": _Algorithm(_int4, 128, "fp8"),
+    "w4a8_awq": _Algorithm(_int4, 128, PRESETS["fp8_tensor"]),
     "w8a16": _Algorithm(_int8_rows),
     "int8_pb_wo": _Algorithm(_int8, 128),
     "w8a8_sq_per_channel": _Algorithm(_int8_rows, activations=PRESETS["int8_tensor"]),
@@ -106,6 +106,8 @@ def _layers(settings: Settings) -> Read:
         weight, factors = weight_of(layer, size), None
         if layer.has("pre_quant_scale"):
             factors = layer.read("pre_quant_scale", (layer.k,), *FLOAT_DTYPES)
+        if static and weight.data.dtype == torch.uint8 and not layer.has("input_scale"):
+            return layer.parts(weight, PRESETS["fp8_token"], factors=factors)
         weight_only = activations == "nvfp4" and not layer.has("input_scale")
         return layer.parts(weight, None if weight_only else activations, static=static, factors=factors)
 

@@ -112,9 +112,10 @@ def _activations(spec: Settings, weight: Quantized) -> Scheme | str:
     }
     block, symmetric = blocks.get(str(spec.get("qscheme"))), spec.get("symmetric") is not False
     if block is not None and (dynamic or block == WHOLE):
-        if kind in _FP8 and weight.data.is_floating_point():
+        if kind in _FP8:
+            fp8 = weight.scheme.format if weight.data.is_floating_point() else "e4m3"
             pow2: Any = "up" if spec.get("scale_format") == "e8m0" else None
-            return Scheme("e5m2" if kind == "fp8_e5m2" else weight.scheme.format, block, pow2=pow2)
+            return Scheme("e5m2" if kind == "fp8_e5m2" else fp8, block, pow2=pow2)
         if kind == "int8" and (symmetric or dynamic):
             return Scheme("int8", block, zero_point=not symmetric)
     return f"{'dynamic' if dynamic else 'static'} {kind}"

@@ -19,6 +19,8 @@ OPERATIONS: dict[str, tuple[nc.Scheme | None, nc.Scheme]] = {
     "fp8_block128": (nc.scheme("fp8_group128"), nc.scheme("fp8_block128")),
     "fp8_token": (nc.scheme("fp8_token"), nc.scheme("fp8_token")),
     "int8_token": (nc.scheme("int8_token"), nc.scheme("int8_token")),
+    "fp8_mxfp4": (nc.scheme("fp8_token"), nc.scheme("mxfp4")),
+    "fp8_int4": (nc.scheme("fp8_token"), nc.scheme("int4_group128", scale_format="bf16")),
     "weights_int4_group128": (None, nc.scheme("int4_group128", scale_format="bf16")),
     "weights_mxfp4": (None, nc.scheme("mxfp4")),
     "weights_nvfp4": (None, nc.scheme("nvfp4")),

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._tools import timing
-from narrowcast._tools.bench.vllm_weights import for_marlin, marlin_type, utilities, vllm
+from narrowcast._tools.bench.vllm_weights import for_marlin, marlin_type, utilities, vllm, words
 from narrowcast._tools.product_reference import ProductReference
 
 
@@ -27,16 +28,24 @@ class Layer:
         self.w, self.up = torch.randn(2, n, k, dtype=torch.bfloat16, device=device) * k**-0.5
         self.bias = torch.randn(n, dtype=torch.bfloat16, device=device)
         self.out_scale = torch.tensor([1 / 16], device=device)
+        # Contenders share these. With many tokens, copies for each would not fit on a card.
+        self._inputs: dict[str | nc.Scheme | None, timing.Rotation] = {}
+        self._outputs: dict[tuple[torch.dtype, int], timing.Rotation] = {}
 
     def activations(self, scheme: str | nc.Scheme | None) -> timing.Rotation:
-        return timing.Rotation(self.x if scheme is None else nc.quantize(self.x, scheme))
+        if scheme not in self._inputs:
+            self._inputs[scheme] = timing.Rotation(self.x if scheme is None else nc.quantize(self.x, scheme))
+        return self._inputs[scheme]
 
     def weights(self, scheme: str, *, up: bool = False, prepacked: bool = False) -> timing.Rotation:
         w = nc.quantize(self.up if up else self.w, scheme)
         return timing.Rotation(nc.prepack(w) if prepacked else w)
 
     def outputs(self, dtype: torch.dtype, width: int = 1) -> timing.Rotation:
-        return timing.Rotation(self.x.new_empty(self.shape[0], width * self.shape[1], dtype=dtype))
+        if (dtype, width) not in self._outputs:
+            out = self.x.new_empty(self.shape[0], width * self.shape[1], dtype=dtype)
+            self._outputs[dtype, width] = timing.Rotation(out)
+        return self._outputs[dtype, width]
 
     def gated_reference(
         self, a: nc.Quantized, weights: Sequence[nc.Quantized], rounded_to: torch.dtype | None = None
@@ -83,8 +92,9 @@ YARDSTICKS: dict[str, Callable[[Layer], Contender]] = {
 }
 
 
-def _deep_gemm(layer: Layer) -> Contender:
-    library: Any = importlib.import_module("deep_gemm")
+def _deep_gemm(module: str, layer: Layer) -> Contender:
+    library: Any = importlib.import_module(module)
+    library.set_pdl(True)
     a = layer.activations(nc.scheme("fp8_group128", scale_layout="column_major_aligned"))
     w, out = layer.weights("fp8_block128"), layer.outputs(torch.bfloat16)
 
@@ -133,9 +143,52 @@ def _marlin(of: str, layer: Layer) -> Contender:
     return Contender(call, ProductReference(layer.x, [q]))
 
 
+def _machete(layer: Layer) -> Contender:
+    q, ops = nc.quantize(layer.w, "int4_group128"), vllm("_custom_ops")
+    kind = marlin_type(q.scheme)
+    codes = ops.machete_prepack_B(words(q).T, torch.bfloat16, kind, torch.bfloat16)
+    x, w = layer.activations(None), timing.Rotation((codes, q.scale.T.bfloat16().contiguous()))
+    return Contender(
+        lambda i: ops.machete_mm(x[i], w[i][0], kind, b_group_scales=w[i][1], b_group_size=128),
+        ProductReference(layer.x, [q]),
+    )
+
+
+def _humming(layer: Layer) -> Contender:
+    (m, n, k), q = layer.shape, nc.quantize(layer.w, nc.scheme("int4_group128", scale_format="bf16"))
+    forward, layers, schemas, tune = (
+        importlib.import_module(f"humming.{name}") for name in ("forward", "layer", "schema", "tune")
+    )
+    schema = schemas.HummingWeightSchema(b_dtype="uint4", weight_scale_group_size=128)
+    with torch.device(q.device):
+        held = layers.HummingLayer(shape_n=n, shape_k=k, weight_config=schema, torch_dtype=torch.bfloat16)
+    held.load_from_tensors({"weight": words(q), "weight_scale": q.scale})
+    held.transform()
+    # Humming would compile every kernel in its table, so it gets only the one that it would choose.
+    table = tune.get_heuristics_config(held.humming_config)
+    options = {
+        "locks": held.locks,
+        "compute_config": json.dumps({"gemm_type": "dense"}),
+        "tuning_config": json.dumps([[0, 2**30, config] for low, high, config in table if low < m <= high]),
+    }
+    x, w = layer.activations(None), timing.Rotation((held.weight.data, held.weight_scale.data))
+    return Contender(
+        lambda i: forward.humming_forward(held.humming_config, x[i], *w[i], **options),
+        ProductReference(layer.x, [q]),
+    )
+
+
 def installed(operation: str, layer: Layer) -> dict[str, Contender]:
     peers: list[tuple[str, str, str, Callable[[Layer], Contender]]] = [
-        ("fp8_block128", "DeepGEMM", "deep_gemm", _deep_gemm),
+        ("fp8_block128", "DeepGEMM", "deep_gemm", functools.partial(_deep_gemm, "deep_gemm")),
+        (
+            "fp8_block128",
+            "vLLM's DeepGEMM",
+            "vllm",
+            functools.partial(_deep_gemm, "vllm.third_party.deep_gemm"),
+        ),
+        ("weights_int4_group128", "Machete", "vllm", _machete),
+        ("weights_int4_group128", "Humming", "humming", _humming),
         *(
             (f"weights_{of}", "Marlin", "vllm", functools.partial(_marlin, of))
             for of in ("int4_group128", "nvfp4", "mxfp4", "int8_token")

@@ -32,14 +32,17 @@ class PendingFloat {
 struct LeftToEpilogue {
   bool scales = false;                 // those of each token and each channel
   const float* weight_sums = nullptr;  // [matrices, projections, N], which the activations' offset multiplies
+  const float* token_sums = nullptr;   // or else [matrices, M], which the weights' offset multiplies
   float factor = 1;
+  bool token_scales = false;  // even if the channels' are not
 };
 
-// Without `Codes`, the output holds floats, and the activations have no offset left to apply.
+// Without `Codes`, the output holds floats, and no offset is left to apply.
 template <int Tokens, int Channels, bool Codes = true>
 struct alignas(16) EpilogueScales {
   device::Shared<ScaleAndBias, Channels> channel;
   device::Shared<ScaleAndOffset, Tokens> token;
+  // A token's offset multiplies this. With `token_sums`, this is an offset, and that is a sum.
   device::Shared<float, Codes ? Channels : 1> weight_sum;
   device::Shared<OutputScale, Codes ? Channels : 1> output;
 
@@ -65,7 +68,7 @@ struct alignas(16) EpilogueScales {
     load(problem, tile, left, thread, threads, [&](uint32_t index) { return tile.input_row + index; });
   }
 
-  // `AddsOffset` is for a main loop that multiplied the activations' codes without their offset.
+  // `AddsOffset` is for a main loop that multiplied one side's codes without their offset.
   template <bool AddsOffset>
   NC_DEVICE float apply(float sum, const ScaleAndOffset& of_token, uint32_t channel_index) {
     if constexpr (AddsOffset) sum = fmaf(of_token.offset, weight_sum.load(channel_index), sum);
@@ -77,9 +80,13 @@ struct alignas(16) EpilogueScales {
                                              const LeftToEpilogue& left, uint32_t row) {
     const problem::Operand& a = problem.a;
     const uint64_t at = a.scale_index(tile.input_matrix, {row, 0});
-    const PendingFloat scale(a.scale, at, 1, left.scales);
+    const PendingFloat scale(a.scale, at, 1, left.scales || left.token_scales);
     const PendingFloat offset(a.offset, at, 0, left.weight_sums != nullptr);
     const float global_scale = device::load_global_scale(a.global_scale);
+    if (left.token_sums != nullptr) {
+      const uint64_t first = uint64_t{a.matrix_bytes == 0 ? 0 : tile.input_matrix} * problem.m;
+      return {scale.get() * global_scale, device::load<float>(left.token_sums + first + row)};
+    }
     return {scale.get() * global_scale, offset.get() * a.offset_sign()};
   }
 
@@ -99,8 +106,11 @@ struct alignas(16) EpilogueScales {
     const uint64_t matrix =
         uint64_t{w.matrix_bytes == 0 ? 0 : tile.weight} * problem.projections() + place.projection;
     const float* sums = left.weight_sums;
-    if (Codes)
-      weight_sum.store(index, sums == nullptr ? 0 : device::load<float>(sums + matrix * problem.n + row));
+    const PendingFloat offset(w.offset, w.scale_index(tile.weight, {row, 0}), 0, left.token_sums != nullptr);
+    if (Codes) {
+      weight_sum.store(index, sums == nullptr ? offset.get() * w.offset_sign()
+                                              : device::load<float>(sums + matrix * problem.n + row));
+    }
     channel.store(index, {scale.get() * global_scale * w.multiplier * left.factor, bias.get()});
     if (!Codes || size_of(problem.out_dtype) != 1) return;
     output.store(index, {out_scale.get(), device::divide(1, out_scale.get()), out_offset.get()});

@@ -80,16 +80,17 @@ class TileProduct {
       if (device::isa().amd_fnuz) return DType::e4m3fnuz;
       return problem_.a.format == Format::e5m2 ? DType::e5m2 : DType::e4m3;
     }
-    return problem_.a.values == DType::bf16 ? DType::bf16 : DType::fp16;  // fp16 holds every FP8 value
+    if (problem_.multiplies_codes()) return DType::fp16;  // which holds every FP8 value
+    return problem_.a.values == DType::fp16 ? DType::fp16 : DType::bf16;
   }
 
   NC_DEVICE bool has_offsets() const {
     return Type == MmaType::int8 && (problem_.a.offset || problem_.w[0].offset || problem_.w[1].offset);
   }
 
-  // Whether each step's sums are scaled. A weight-only product scales the weights as it stages them.
+  // Whether each step's sums are scaled. Else codes are scaled as they are staged.
   NC_DEVICE bool scales_steps() const {
-    return problem_.a.quantized() && (problem_.blockwise() || has_offsets());
+    return problem_.multiplies_codes() && (problem_.blockwise() || has_offsets());
   }
 
   NC_DEVICE uint32_t row_of(uint32_t vector) const { return vector * kRowsAtOnce + thread_ / kParts; }
@@ -136,12 +137,12 @@ class TileProduct {
       const Vector codes = storage_.vectors.load(index);
       const bool leads = thread_ % kParts == 0 && scales_steps();
       ScaleAndOffset meaning{1, 0};
-      if (place.count > 0 && (leads || !problem_.a.quantized()))
+      if (place.count > 0 && (leads || !problem_.multiplies_codes()))
         meaning = load_scale_and_offset(place.operand, place.matrix, place.cell, problem_.blockwise());
       const float code_sum = has_offsets() ? sum_of_codes(codes) : 0;
       if (leads) storage_.step_scales.store(slice_ * kRows + row_of(vector), {meaning, code_sum});
       if constexpr (Type == MmaType::halves) {
-        if (problem_.a.quantized()) meaning = {1, 0};
+        if (problem_.multiplies_codes()) meaning = {1, 0};
         storage_.vectors.store(index,
                                widen_vector(codes, place.operand.format, meaning, place.count, mma_dtype()));
       }

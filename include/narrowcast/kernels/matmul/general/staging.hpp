@@ -7,6 +7,8 @@
 #include "narrowcast/device/device.hpp"
 #include "narrowcast/device/matrix.hpp"
 #include "narrowcast/device/memory.hpp"
+#include "narrowcast/kernels/matmul/epilogue/scales.hpp"
+#include "narrowcast/kernels/matmul/weights/plain_vectors.hpp"
 #include "narrowcast/kernels/matmul/weights/widen.hpp"
 #include "narrowcast/problem/linear.hpp"
 
@@ -37,27 +39,15 @@ NC_DEVICE Vector load_vector(const problem::Operand& operand, uint32_t matrix, f
                              uint32_t count) {
   if (count == 0) return {};
   if (operand.prepacked()) return gather_vector(operand, matrix, cell, Elements);
-  const std::byte* address = operand.at(matrix, cell);
-  const uint32_t bytes = (count * operand.bits() + 7) / 8;
-  if (!operand.transposed() && count == Elements && device::is_aligned(address, bytes)) {
-    if (bytes == 16) return device::load<Vector>(address);
-    const uint64_t bits = device::load_bits(address, bytes);
-    return {{static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32), 0, 0}};
-  }
-  Vector vector{};
-  if (!operand.transposed() && bytes % 4 == 0 && device::is_aligned(address, 4)) {
-    NC_UNROLL
-    for (uint32_t i = 0; i < 4; ++i) {
-      if (4 * i < bytes) vector.word[i] = device::load<uint32_t>(address + 4 * i);
-    }
-    return vector;
-  }
-  const int64_t stride = operand.transposed() ? operand.column_bytes : 1;
-  NC_UNROLL
-  for (uint32_t i = 0; i < 16; ++i) {
-    if (i < bytes) vector.word[i / 4] |= uint32_t{device::load<uint8_t>(address + i * stride)} << (i % 4 * 8);
-  }
-  return vector;
+  return load_plain_vector(operand, matrix, cell, (count * operand.bits() + 7) / 8);
+}
+
+NC_DEVICE ScaleAndOffset load_scale_and_offset(const problem::Operand& operand, uint32_t matrix,
+                                               formats::Cell cell, bool with_scale) {
+  const uint64_t index = operand.scale_index(matrix, cell);
+  const PendingFloat scale(operand.scale, index, 1, with_scale);
+  const PendingFloat offset(operand.offset, index, 0);
+  return {scale.get(), offset.get() * operand.offset_sign()};
 }
 
 // The sum of the int8 codes that eight neighbouring lanes hold.

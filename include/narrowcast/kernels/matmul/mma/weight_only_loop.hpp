@@ -24,7 +24,6 @@ class WeightOnlyLoop {
   static constexpr uint32_t kCodesAt = C::kLayout.codes_at;
   static constexpr uint32_t kScalesAt = C::kLayout.scales_at;
   static constexpr uint32_t kScaleBytes = C::kLayout.scale_bytes;
-  static constexpr int kPairs = formats::UnitOrder{kFacts.format}.pairs();
   using Scales = GroupScales<C::kDecoding, C::kType, C::kSliceColumns, kScaleBytes, false, C::kChannels>;
 
  public:
@@ -112,7 +111,7 @@ class WeightOnlyLoop {
       if constexpr (sizeof(sums) >= 128 * sizeof(float)) device::keep_load_order();
       Values w[C::kAcross][2];
       NC_UNROLL
-      for (int j = 0; j < C::kAcross; ++j) decode<M>(codes[j], scales[j], part, column, w[j]);
+      for (int j = 0; j < C::kAcross; ++j) decode<M>(codes[j], scales[j], column, w[j]);
       Tokens::for_each_down(stage, column / 32, [&](int i, const Values& tokens) {
         NC_UNROLL
         for (int j = 0; j < C::kAcross; ++j) Atom::multiply(sums[i][j], w[j], tokens);
@@ -124,13 +123,13 @@ class WeightOnlyLoop {
   // A quarter's pairs alternate between the two rows, and move on by eight columns.
   template <ScaleMode M>
   static NC_DEVICE void decode(const device::Words<4> (&codes)[Atom::kQuarters], const Scales& scales,
-                               int part, int column, Values (&w)[2]) {
+                               int column, Values (&w)[2]) {
     NC_UNROLL
     for (int at = 0; at < 8 * Atom::kQuarters; ++at) {
       const int quarter = at / 8;
       const int pair = at % 8;
-      w[pair % 2].quarter[quarter].word[pair / 2] = scales.template weights<M>(
-          codes[quarter].word[(8 * part + pair) / kPairs], pair % kPairs, column + pair / 2 * 8, table());
+      w[pair % 2].quarter[quarter].word[pair / 2] =
+          scales.template weights<M>(codes[quarter], pair % 2, column + pair / 2 * 8, table());
     }
   }
 

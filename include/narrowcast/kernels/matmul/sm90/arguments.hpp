@@ -35,6 +35,15 @@ enum class Promotion : uint8_t {
   channel_scaled,  // times a scale for each token, and one for each channel
 };
 
+// The units of a panel that a warpgroup takes from each stage. The largest 16-bit tiles have room for one.
+NC_INLINE constexpr int slice_units(DType values, int tokens, int channels, bool split_k) {
+  return size_of(values) == 2 && !split_k && tokens * channels > 128 * 128 ? 1 : 2;
+}
+
+// A pair of persistent blocks loads one operand together: the tokens, or the weights of short 8-bit
+// tiles.
+NC_INLINE constexpr bool shares_weights(int tokens, bool split_k) { return !split_k && tokens == 64; }
+
 // One compiled kernel. A split-K kernel is for few tokens: a cluster has one tile, its blocks divide K, and
 // the weights are the MMA's rows. Any other is persistent: each block takes tile after tile.
 // In a grouped split-K kernel, a cluster of one block does so too.
@@ -46,15 +55,19 @@ struct Instance {
   int channels = 0;
   int stages = 0;
   int store_buffers = 0;               // of each warp, for subtiles on their way out
-  Decoding decoding = Decoding::none;  // these three are for weight-only kernels
-  DType values = DType::none;
-  int k_slices = 1;  // warpgroups that divide each stage's K
+  Decoding decoding = Decoding::none;  // these three are for prepacked weights
+  DType values = DType::none;          // of the tokens
+  int k_slices = 1;                    // warpgroups that divide each stage's K
   bool grouped = false;
 
   constexpr bool weight_only() const { return decoding != Decoding::none; }
+  constexpr bool shares_weights() const { return !weight_only() && sm90::shares_weights(tokens, split_k); }
 
   // The elements of K in each stage.
-  constexpr uint32_t depth() const { return weight_only() && !split_k ? kStep / 2 : kStep * k_slices; }
+  constexpr uint32_t depth() const {
+    return weight_only() ? slice_units(values, tokens, channels, split_k) * k_slices * formats::kUnitColumns
+                         : kStep;
+  }
 };
 
 struct alignas(64) TensorMap {
@@ -77,6 +90,7 @@ struct Args {
   uint32_t group_scale_bytes = 0;  // these two are for one group of a panel; zero if the stages hold none
   uint32_t group_offset_bytes = 0;
   const float* weight_sums = nullptr;
+  const float* token_sums = nullptr;
   problem::Linear problem{};  // without a gate w[1] repeats w[0], so it serves any tile's second half
   ScaleRule scale_rule{};     // for `problem.requantized`, which is absent unless the kernel writes it
 };
@@ -97,7 +111,8 @@ NC_INLINE constexpr OutputOrigin output_origin(const Tile& tile, uint32_t first_
 
 inline constexpr uint32_t kWeightSumThreads = 256;
 
-// For the sum of each row of int8 weights, which a zero point in the activations multiplies.
+// For the sum of each row of int8 codes, which a zero point on the other side multiplies. Where the weights
+// have that zero point, the tokens stand in for `w`.
 struct WeightSumArgs {
   problem::Operand w[2]{};
   float* sums = nullptr;  // [matrices, projections, n]

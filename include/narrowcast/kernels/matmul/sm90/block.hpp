@@ -10,8 +10,8 @@ namespace narrowcast::kernels::sm90 {
 
 namespace hw = device::sm90;
 
-// A persistent block takes every `clusters`-th tile, and the two blocks of a pair take its halves side by
-// side. A split-K block takes its share of a tile's steps.
+// A persistent block takes every `clusters`-th tile, and the blocks of a pair each take half of it.
+// A split-K block takes its share of a tile's steps.
 template <class C>
 struct BlockShare {
   const Args& args;
@@ -34,7 +34,15 @@ struct BlockWork : BlockShare<C> {
 
   NC_DEVICE Tile tile_at(uint32_t index) const {
     Tile tile = args.schedule.at(index);
-    if (!C::kSplitK) tile.channel += rank * (args.schedule.tile_channels / 2);
+    if constexpr (C::kSharesWeights) {
+      // Where the second block has no rows, it writes the same bytes as the first.
+      const uint32_t first = tile.rows > C::kTokens ? rank * C::kTokens : 0;
+      tile.input_row += first;
+      tile.output_row += first;
+      tile.rows = formats::smaller<uint32_t>(tile.rows - first, C::kTokens);
+    } else if constexpr (!C::kSplitK) {
+      tile.channel += rank * (args.problem.gated ? C::kChannels / 2 : C::kChannels);
+    }
     return tile;
   }
 

@@ -15,6 +15,7 @@ struct EightBitShape {
   static constexpr Format kFormat = F;
   static constexpr Promotion kPromotion = S;
   static constexpr bool kWeightOnly = false;
+  static constexpr bool kScalesTokens = true;  // whether tokens have scales
   static constexpr bool kSplitK = SplitK;
   static constexpr int kTokens = Tokens;
   static constexpr int kChannels = Channels;
@@ -38,7 +39,9 @@ struct EightBitShape {
   };
 
   static NC_DEVICE LeftToEpilogue left_to_epilogue(const Args& args) {
-    return {.scales = !kScaled, .weight_sums = args.weight_sums};
+    return {.scales = !kScaled,
+            .weight_sums = args.weight_sums,
+            .token_sums = F == Format::int8 && !kScaled ? args.token_sums : nullptr};
   }
 };
 
@@ -50,6 +53,7 @@ struct Config : EightBitShape<F, S, SplitK, Tokens, Channels, Stages> {
   using Shape::kScaled;
   using typename Shape::Stage;
   static constexpr bool kGrouped = false;
+  static constexpr bool kSharesWeights = shares_weights(Tokens, SplitK);
   static constexpr int kStoreBuffers = StoreBuffers;
   static constexpr uint32_t kLoaders = 1;  // threads that arrive at a stage's `full` barrier
 

@@ -49,7 +49,7 @@ class Consumer {
         empty_(hw::address_in(C::kSplitK || !work.paired() ? work.rank : layout.lane % 2, storage.empty)),
         releases_(layout.lane < (work.paired() ? 2 : 1)) {
     if constexpr (C::kWeightOnly) {
-      tokens.move(layout.slice() * C::kSliceUnits * C::kTokens * kStep);
+      tokens.move(layout.slice() * C::kSliceUnits / C::kBoxUnits * C::kTokens * kStep);
     } else {
       (C::kSplitK ? channels : tokens).move(layout.chunk_row(0) * kStep);
     }

@@ -36,7 +36,7 @@ class DirectEpilogue {
                                     scales.channel.load(layout_.row(0, 2))};
       const uint32_t channel = tile.channel + layout_.row(0, 0);
       Subtile subtile;
-      project<0>(sums, index, channels, subtile);
+      project<0>(sums, index, scales, channels, subtile);
       if constexpr (C::kGrouped) {
         if (problem_.gated) exchange(subtile);
         if (problem_.gated && layout_.warp >= kPairs) continue;
@@ -65,15 +65,18 @@ class DirectEpilogue {
 
  private:
   // Registers can be indexed only by constants, so each subtile has a branch.
-  template <int First>
-  NC_DEVICE void project(const Sums<C>& sums, int index, const ScaleAndBias (&channels)[2],
+  template <int First, class Scales>
+  NC_DEVICE void project(const Sums<C>& sums, int index, Scales& scales, const ScaleAndBias (&channels)[2],
                          Subtile& subtile) const {
     if constexpr (First + 1 < kSubtiles) {
-      if (index != First) return project<First + 1>(sums, index, channels, subtile);
+      if (index != First) return project<First + 1>(sums, index, scales, channels, subtile);
     }
     NC_UNROLL
-    for (int i = 0; i < kValues; ++i)
-      subtile[i] = scaled_and_biased(sums[0][First * kValues + i], 1, channels[i / 2 % 2]);
+    for (int i = 0; i < kValues; ++i) {
+      const int sum = First * kValues + i;
+      const float of_token = C::kScalesTokens ? scales.token.load(layout_.column(sum)).scale : 1;
+      subtile[i] = scaled_and_biased(sums[0][sum], of_token, channels[i / 2 % 2]);
+    }
   }
 
   NC_DEVICE Float4& exchanged(int i) const {

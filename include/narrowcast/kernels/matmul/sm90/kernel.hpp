@@ -19,12 +19,11 @@
 
 #include "narrowcast/kernels/matmul/sm90/config.hpp"
 #include "narrowcast/kernels/matmul/sm90/direct_epilogue.hpp"
-#include "narrowcast/kernels/matmul/sm90/main_loop.hpp"
+#include "narrowcast/kernels/matmul/sm90/loops.hpp"
 #include "narrowcast/kernels/matmul/sm90/producers.hpp"
 #include "narrowcast/kernels/matmul/sm90/split_k_epilogue.hpp"
 #include "narrowcast/kernels/matmul/sm90/tma_epilogue.hpp"
 #include "narrowcast/kernels/matmul/sm90/weight_only_config.hpp"
-#include "narrowcast/kernels/matmul/sm90/weight_only_loop.hpp"
 #include "narrowcast/kernels/matmul/sm90/weight_only_producers.hpp"
 
 namespace narrowcast::kernels::sm90 {
@@ -32,7 +31,7 @@ namespace narrowcast::kernels::sm90 {
 template <class C>
 NC_DEVICE void consume(typename C::Storage& storage, const BlockWork<C>& work,
                        const AccumulatorLayout<C>& layout) {
-  std::conditional_t<C::kWeightOnly, WeightOnlyLoop<C>, MainLoop<C>> loop(storage, work, layout);
+  LoopOf<C> loop(storage, work, layout);
   Sums<C> sums;
   if constexpr (C::kSplitK) {
     // These threads would only be waiting for the first stage.
@@ -65,7 +64,7 @@ NC_DEVICE void produce(typename C::Storage& storage, const BlockWork<C>& work, u
   if (warp >= 2) {
     if constexpr (!C::kSplitK) load_epilogue_scales(storage, work);
   } else if constexpr (C::kWeightOnly) {
-    if (warp == 0 && hw::elected()) load_panels(storage, work);
+    if (warp == 0) load_panels(storage, work);
     if (warp == 1 && hw::elected()) load_tokens(storage, work);
   } else if (warp == 0) {
     if (hw::elected()) load_operands(storage, work);
@@ -83,7 +82,7 @@ void sm90_linear(NC_IN_PLACE const Args args) {
   constexpr uint32_t kFirstProducer = C::kConsumers / 32;
   if constexpr (C::kWeightOnly) {
     if (warp == kFirstProducer && hw::elected()) prefetch_panels(work);
-    C::Decode::fill_table(storage.table, C::kThreads);
+    C::Decode::fill_table(storage.table, C::kThreads, args.problem.w[0].format);
   } else {
     if (warp == kFirstProducer && hw::elected()) prefetch(work);
   }

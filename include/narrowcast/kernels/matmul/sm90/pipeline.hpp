@@ -32,19 +32,33 @@ struct PipelineState {
   }
 };
 
+// Calls load(step, stage, its `full` barrier) in one lane, as the stages come free. The whole warp keeps the
+// state, so that it can stay in uniform registers: this warp gets few issue slots, and could set the pace.
+template <class C, class Load>
+NC_DEVICE void for_each_free_stage(typename C::Storage& storage, const BlockShare<C>& work,
+                                   PipelineState<C::kStages>& state, Load load) {
+  NC_NO_UNROLL
+  for (uint32_t step = work.first_step; step < work.end_step; ++step, state.advance()) {
+    storage.empty[state.stage].wait(state.parity ^ 1);
+    if (hw::elected()) load(step, storage.stages[state.stage], storage.full[state.stage]);
+  }
+}
+
 // A matrix that serves every batch is alone in its tensor map.
 NC_DEVICE hw::BoxOrigin box_origin(const problem::Operand& operand, uint32_t matrix, uint32_t row,
                                    uint32_t box) {
   return {box * kStep, row, operand.matrix_bytes == 0 ? 0 : matrix};
 }
 
-// The blocks of a pair each load half of the box, for both.
+// The blocks of a pair that shares its tokens each load half of the box, for both.
 template <class C>
 NC_DEVICE void load_token_box(const BlockWork<C>& work, std::byte* to, const Tile& tile, uint32_t box,
                               hw::Barrier& full) {
-  const uint32_t half = work.paired() ? work.rank * (C::kTokens / 2) : 0;
+  const bool shared = !C::kSharesWeights && work.paired();
+  const uint32_t half = shared ? work.rank * (C::kTokens / 2) : 0;
   const hw::BoxOrigin origin = box_origin(work.args.problem.a, tile.input_matrix, tile.input_row + half, box);
-  if (work.paired()) return hw::load_box_for_pair(to + half * kStep, &work.args.a, origin, full);
+  if (shared)
+    return hw::load_box_for_pair(to + half * kStep, &work.args.a, origin, full, hw::cache_policy(false));
   hw::load_box(to, &work.args.a, origin, full, hw::cache_policy(false));
 }
 

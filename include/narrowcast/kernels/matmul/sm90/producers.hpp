@@ -8,6 +8,21 @@
 
 namespace narrowcast::kernels::sm90 {
 
+// A gated tile's weights are two boxes. So are those of a pair that shares them, and each block loads one.
+// Calls use(the box's number, its map, its origin).
+template <class C, class Use>
+NC_DEVICE void for_each_weight_box(const BlockWork<C>& work, const Tile& tile, uint32_t step, Use use) {
+  const problem::Linear& problem = work.args.problem;
+  const bool shared = C::kSharesWeights && work.paired();
+  const auto use_box = [&](uint32_t box) {
+    const WeightRow first = WeightRow::of<C::kChannels>(problem.gated, tile, box * (C::kChannels / 2));
+    use(box, &work.args.w[first.projection],
+        box_origin(problem.w[first.projection], tile.weight, first.row, step));
+  };
+  use_box(shared ? work.rank : 0);
+  if (problem.gated && !shared) use_box(1);
+}
+
 // One thread brings the first weights into L2. While the kernel before this one drains, memory would
 // otherwise be idle.
 template <class C>
@@ -20,12 +35,12 @@ NC_DEVICE void prefetch(const BlockWork<C>& work) {
   if (!C::kSplitK) hw::prefetch_map(&args.out);
   if (C::kScaled && args.scale_box != ScaleBox::none) hw::prefetch_map(&args.a_scales);
   const uint32_t end = formats::smaller(work.end_step, work.first_step + args.prefetch_steps);
-  if (tile.input_row != 0) return;
+  if (tile.input_row >= (C::kSharesWeights ? args.schedule.tile_rows : 1)) return;
   NC_NO_UNROLL
   for (uint32_t step = work.first_step; step < end; ++step) {
-    hw::prefetch_box(&args.w[0], box_origin(args.problem.w[0], tile.weight, tile.channel, step));
-    if (args.problem.gated)
-      hw::prefetch_box(&args.w[1], box_origin(args.problem.w[1], tile.weight, tile.channel, step));
+    for_each_weight_box(work, tile, step, [](uint32_t /*box*/, const void* map, hw::BoxOrigin at) {
+      hw::prefetch_box(map, at);
+    });
   }
 }
 
@@ -54,7 +69,6 @@ NC_DEVICE void prefetch_scales(const BlockWork<C>& work) {
 template <class C>
 NC_DEVICE void load_operands(typename C::Storage& storage, const BlockWork<C>& work) {
   const Args& args = work.args;
-  const problem::Linear& problem = args.problem;
   const uint64_t weight_policy = hw::cache_policy(args.schedule.down == 1);  // then each weight is read once
   PipelineState<C::kStages> state;
   work.for_each_tile([&](const Tile& tile) {
@@ -64,12 +78,12 @@ NC_DEVICE void load_operands(typename C::Storage& storage, const BlockWork<C>& w
       hw::Barrier& full = storage.full[state.stage];
       storage.empty[state.stage].wait(state.parity ^ 1);
       full.arrive_expecting(args.stage_bytes);
-      hw::load_box(stage.channels, &args.w[0], box_origin(problem.w[0], tile.weight, tile.channel, step),
-                   full, weight_policy);
-      if (problem.gated) {
-        hw::load_box(stage.channels + C::kChannels / 2 * kStep, &args.w[1],
-                     box_origin(problem.w[1], tile.weight, tile.channel, step), full, weight_policy);
-      }
+      for_each_weight_box(work, tile, step, [&](uint32_t box, const void* map, hw::BoxOrigin at) {
+        std::byte* to = stage.channels + box * (C::kChannels / 2 * kStep);
+        if (C::kSharesWeights && work.paired())
+          return hw::load_box_for_pair(to, map, at, full, weight_policy);
+        hw::load_box(to, map, at, full, weight_policy);
+      });
       load_token_box(work, stage.tokens, tile, step, full);
     }
   });

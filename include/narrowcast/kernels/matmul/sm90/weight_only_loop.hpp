@@ -6,8 +6,7 @@
 
 #include "narrowcast/device/sm90/copy.hpp"
 #include "narrowcast/device/sm90/wgmma.hpp"
-#include "narrowcast/kernels/matmul/sm90/consumer.hpp"
-#include "narrowcast/kernels/matmul/weights/group_scales.hpp"
+#include "narrowcast/kernels/matmul/sm90/weight_only_config.hpp"
 
 namespace narrowcast::kernels::sm90 {
 
@@ -34,7 +33,10 @@ class WeightOnlyLoop {
   NC_DEVICE void run(Sums<C>& sums, uint32_t tokens = C::kTokens) {
     Accumulator accumulator{};
     // In a persistent kernel the MMAs set the pace, so a loop without scales would only add code.
-    if ((C::kSplitK || C::kFacts.smallest_group == 0) && scales_.suits(ScaleMode::none)) {
+    // Larger tiles cannot scale their accumulators, so no tile may where all must give the same bytes.
+    const bool may_leave_scales =
+        C::kSplitK && !(C::Scales::kScalesAccumulator && work_.args.problem.batch_invariant);
+    if ((may_leave_scales || C::kFacts.smallest_group == 0) && scales_.suits(ScaleMode::none)) {
       run_as<ScaleMode::none>(accumulator, tokens);
     } else if (scales_.suits(ScaleMode::common)) {
       run_as<ScaleMode::common>(accumulator, tokens);
@@ -55,9 +57,10 @@ class WeightOnlyLoop {
     offsets_at_ = panel.scales + scales_.first_offset();
     if constexpr (C::kGrouped) {
       run_from_width<M, C::kColumns / (M == ScaleMode::any ? 2 : 4)>(accumulator, tokens);
-    } else if constexpr (C::kSplitK) {
+    } else if constexpr (C::kSplitK && (C::kConsumers > hw::kWarpgroupThreads || M == ScaleMode::none)) {
       run_stage_by_stage<M>(accumulator);
     } else {
+      // A lone warpgroup has no other to work while it waits for its MMAs.
       run_overlapping_stages<M>(accumulator);
     }
     hw::pin(accumulator);
@@ -90,12 +93,20 @@ class WeightOnlyLoop {
     return codes;
   }
 
+  template <ScaleMode M>
+  NC_DEVICE void load_stage(Codes (&codes)[C::kSliceUnits]) {
+    ring_.wait();
+    NC_UNROLL
+    for (int unit = 0; unit < C::kSliceUnits; ++unit) codes[unit] = load_codes(unit);
+    scales_.template load<M>(scales_at_, offsets_at_);
+  }
+
   template <ScaleMode M, int Width = C::kColumns>
   NC_DEVICE void start(Accumulator& accumulator, const Codes& codes, int unit, Weights& weights) {
     NC_UNROLL
     for (int i = 0; i < 16; ++i) {
-      const uint32_t word = codes.parts[i / kPairs / 4].word[i / kPairs % 4];
-      weights[i] = scales_.template weights<M>(word, i % kPairs, unit * formats::kUnitColumns + i / 2 * 8,
+      weights[i] = scales_.template weights<M>(codes.parts[i / kPairs / 4], i % 2,
+                                               unit * formats::kUnitColumns + i / 2 * 8,
                                                storage_.table + layout_.lane);
     }
     if constexpr (by_warp(Width)) {
@@ -148,22 +159,13 @@ class WeightOnlyLoop {
   // Memory sets the pace, so each stage goes back as soon as it can.
   template <ScaleMode M, int Width = C::kColumns>
   NC_DEVICE void run_stage_by_stage(Accumulator& accumulator) {
-    // A slice may lie past the end of the last stage, which no producer waits for.
-    const uint32_t units = work_.args.problem.w[0].panels.units - 2 * layout_.slice();
-    const uint32_t end =
-        C::kGrouped ? work_.end_step
-                    : formats::smaller(work_.end_step,
-                                       static_cast<int>(units) > 0 ? (units - 1) / C::kStageUnits + 1 : 0);
     constexpr bool kScalesAccumulator = M == ScaleMode::none && C::Scales::kScalesAccumulator;
     NC_NO_UNROLL
-    for (int left = static_cast<int>(end - work_.first_step); left > 0; --left) {
-      ring_.wait();
+    for (int left = steps_of_slice(work_, layout_); left > 0; --left) {
       Codes codes[C::kSliceUnits];
-      NC_UNROLL
-      for (int unit = 0; unit < C::kSliceUnits; ++unit) codes[unit] = load_codes(unit);
+      load_stage<M>(codes);
       Weights weights[C::kSliceUnits];
       Accumulator partial{};
-      scales_.template load<M>(scales_at_, offsets_at_);
       NC_UNROLL
       for (int unit = 0; unit < C::kSliceUnits; ++unit)
         start<M, Width>(kScalesAccumulator ? partial : accumulator, codes[unit], unit, weights[unit]);
@@ -191,19 +193,24 @@ class WeightOnlyLoop {
   NC_DEVICE void run_overlapping_stages(Accumulator& accumulator) {
     Weights weights[2];
     uint32_t previous = 0;
+    const int steps = steps_of_slice(work_, layout_);
+    if (C::kSlices > 1 && steps == 0) return;
+    hw::pin(accumulator);
+    int step = 0;
     NC_NO_UNROLL
-    for (uint32_t step = 0; step < work_.end_step; step += 2) {
+    do {
+      Codes codes[C::kSliceUnits];
       NC_UNROLL
       for (int i = 0; i < 2; ++i) {
-        ring_.wait();
-        const Codes codes = load_codes(0);
-        scales_.template load<M>(scales_at_, offsets_at_);
-        start<M>(accumulator, codes, 0, weights[i]);
+        const int unit = i % C::kSliceUnits;
+        if (unit == 0) load_stage<M>(codes);
+        start<M>(accumulator, codes[unit], unit, weights[i]);
         hw::mma_wait<1>();
-        if (step + i > 0) ring_.release(previous);
-        previous = advance();
+        if (unit == 0 && step + i > 0) ring_.release(previous);
+        if (unit == C::kSliceUnits - 1) previous = advance();
       }
-    }
+      step += 2 / C::kSliceUnits;
+    } while (step < steps);
     hw::mma_wait<0>();
     ring_.release(previous);
   }

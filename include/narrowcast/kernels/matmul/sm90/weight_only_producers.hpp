@@ -34,7 +34,17 @@ NC_DEVICE void for_each_part(const Args& args, uint32_t index, uint32_t number, 
   };
   use(w.data.data + uint64_t{number * both.panels.units + unit} * C::kUnitBytes, units * C::kUnitBytes, 0);
   use_groups(w.scale, args.group_scale_bytes, kScalesAt);
-  if (C::kFacts.offsets) use_groups(w.offset, args.group_offset_bytes, kScalesAt + C::kOffsetsAt);
+  if (C::kFacts.offsets && !C::kFp8) use_groups(w.offset, args.group_offset_bytes, kScalesAt + C::kOffsetsAt);
+}
+
+// A tile's first stage also brings the exponents of its rows, if its kernel folds MXFP4.
+template <class C>
+inline constexpr bool kLoadsExponents = C::kFp8 && C::kDecoding == Decoding::e2m1;
+
+template <class C>
+NC_DEVICE const std::byte* exponents_of(const Args& args, uint32_t index, uint32_t number) {
+  return args.problem.w[2 * index < C::kPanels ? 0 : 1].row_exponents +
+         uint64_t{number} * formats::kPanelRows;
 }
 
 // The units in the steps from `first` to `end`. A weight may end inside its last step.
@@ -54,62 +64,90 @@ NC_DEVICE void prefetch_panels(const BlockWork<C>& work) {
                                      formats::smaller(work.end_step, work.first_step + args.prefetch_steps));
   NC_NO_UNROLL
   for (uint32_t i = 0; i < C::kPanels; ++i) {
+    const uint32_t number = panel_number<C>(args.problem, work.first_tile, i);
+    if (kLoadsExponents<C>) hw::prefetch_line(exponents_of<C>(args, i, number));
     for_each_part<C>(
-        args, i, panel_number<C>(args.problem, work.first_tile, i), work.first_step * C::kStageUnits, units,
+        args, i, number, work.first_step * C::kStageUnits, units,
         [](const std::byte* from, uint32_t bytes, uint32_t /*offset*/) { hw::prefetch_bytes(from, bytes); });
   }
 }
 
-// One thread runs this.
+// A whole warp runs this. Each panel's codes, scales and offsets are contiguous along K.
 template <class C>
 NC_DEVICE void load_panels_of(typename C::Storage& storage, const BlockShare<C>& work, const Tile& tile,
                               uint64_t policy, PipelineState<C::kStages>& state) {
   const Args& args = work.args;
-  uint32_t numbers[C::kPanels];
+  const problem::Operand& both = args.problem.w[0];  // the two weights differ only in their addresses
+  const auto weight_of = [&](int panel) -> auto& { return args.problem.w[2 * panel / C::kPanels]; };
+  uint32_t first_groups[C::kPanels];
+  const std::byte* codes[C::kPanels];
+  if constexpr (kLoadsExponents<C>) storage.empty[state.stage].wait(state.parity ^ 1);
   NC_UNROLL
-  for (int i = 0; i < C::kPanels; ++i) numbers[i] = panel_number<C>(args.problem, tile, i);
-  NC_NO_UNROLL
-  for (uint32_t step = work.first_step; step < work.end_step; ++step, state.advance()) {
-    hw::Barrier& full = storage.full[state.stage];
-    uint32_t total = 0;
-    storage.empty[state.stage].wait(state.parity ^ 1);
-    NC_UNROLL
-    for (int i = 0; i < C::kPanels; ++i) {
-      std::byte* panel = storage.stages[state.stage].panels[i].codes;
-      for_each_part<C>(args, i, numbers[i], step * C::kStageUnits, units_in<C>(args, step, step + 1),
-                       [&](const std::byte* from, uint32_t bytes, uint32_t offset) {
-                         hw::load_bytes(panel + offset, from, bytes, full, policy);
-                         total += bytes;
-                       });
+  for (int i = 0; i < C::kPanels; ++i) {
+    const uint32_t number = panel_number<C>(args.problem, tile, i);
+    first_groups[i] = number * both.panels.groups;
+    codes[i] = weight_of(i).data.data + uint64_t{number * both.panels.units} * C::kUnitBytes;
+    if (kLoadsExponents<C> && hw::elected()) {
+      storage.full[state.stage].expect(formats::kPanelRows);
+      hw::load_bytes(storage.stages[state.stage].panels[i].scales + C::kExponentsAt,
+                     exponents_of<C>(args, i, number), formats::kPanelRows, storage.full[state.stage],
+                     policy);
     }
-    full.arrive_expecting(total);
   }
+  for_each_free_stage(storage, work, state, [&](uint32_t step, C::Stage& stage, hw::Barrier& full) {
+    const uint32_t units = units_in<C>(args, step, step + 1);
+    const uint32_t groups = formats::larger(units * formats::kUnitColumns >> both.log2_block_columns, 1U);
+    full.arrive_expecting(
+        C::kPanels * (units * C::kUnitBytes + groups * (args.group_scale_bytes + args.group_offset_bytes)));
+    NC_UNROLL
+    for (int i = 0; i < C::kPanels; ++i)
+      hw::load_bytes(stage.panels[i].codes, codes[i] + uint64_t{step} * (C::kStageUnits * C::kUnitBytes),
+                     units * C::kUnitBytes, full, policy);
+    const uint32_t group = step * C::kDepth >> both.log2_block_columns;
+    const auto load_groups = [&](problem::Array problem::Operand::* array, uint32_t group_bytes,
+                                 uint32_t at) {
+      if (group_bytes == 0) return;
+      NC_UNROLL
+      for (int i = 0; i < C::kPanels; ++i) {
+        const std::byte* from = (weight_of(i).*array).data + uint64_t{first_groups[i] + group} * group_bytes;
+        hw::load_bytes(stage.panels[i].scales + at, from, groups * group_bytes, full, policy);
+      }
+    };
+    if constexpr (C::kScales > 0) load_groups(&problem::Operand::scale, args.group_scale_bytes, 0);
+    if constexpr (C::kFacts.offsets && !C::kFp8)
+      load_groups(&problem::Operand::offset, args.group_offset_bytes, C::kOffsetsAt);
+  });
 }
 
-// One thread runs this.
+// A whole warp runs this.
 template <class C>
 NC_DEVICE void load_panels(typename C::Storage& storage, const BlockWork<C>& work) {
   const uint64_t policy = hw::cache_policy(work.args.schedule.down == 1);  // then each weight is read once
   PipelineState<C::kStages> state;
-  work.for_each_tile([&](const Tile& tile) { load_panels_of<C>(storage, work, tile, policy, state); });
+  work.for_each_tile([&](Tile tile) {
+    tile.weight = hw::uniform(tile.weight);
+    tile.channel = hw::uniform(tile.channel);
+    load_panels_of<C>(storage, work, tile, policy, state);
+  });
   hw::start_next_kernel();
 }
 
 // One thread runs this.
 template <class C>
 NC_DEVICE void load_tokens(typename C::Storage& storage, const BlockWork<C>& work) {
+  constexpr uint32_t kBoxes = C::kStageUnits / C::kBoxUnits;
   const Args& args = work.args;
   PipelineState<C::kStages> state;
   work.for_each_tile([&](const Tile& tile) {
     NC_NO_UNROLL
     for (uint32_t step = work.first_step; step < work.end_step; ++step, state.advance()) {
-      const uint32_t units = units_in<C>(args, step, step + 1);
+      const uint32_t boxes = units_in<C>(args, step, step + 1) / C::kBoxUnits;
       storage.empty[state.stage].wait(state.parity ^ 1);
-      storage.full[state.stage].arrive_expecting(units * args.stage_bytes);
+      storage.full[state.stage].arrive_expecting(boxes * args.stage_bytes);
       NC_UNROLL
-      for (uint32_t i = 0; i < C::kStageUnits; ++i) {
-        if (i < units)
-          load_token_box(work, storage.stages[state.stage].tokens[i], tile, step * C::kStageUnits + i,
+      for (uint32_t i = 0; i < kBoxes; ++i) {
+        if (i < boxes)
+          load_token_box(work, storage.stages[state.stage].tokens[i], tile, step * kBoxes + i,
                          storage.full[state.stage]);
       }
     }

@@ -19,7 +19,7 @@ struct Decoder;
 struct PlainDecoder {
   static constexpr int kEpilogueExponent = 0;  // the epilogue must still multiply by two to this power
   static constexpr int kTableWords = 1;
-  static NC_DEVICE void fill_table(uint32_t* /*table*/, uint32_t /*threads*/) {}
+  static NC_DEVICE void fill_table(uint32_t* /*table*/, uint32_t /*threads*/, Format /*format*/) {}
 };
 
 // An integer becomes the low mantissa bits of kBase, which is then taken away. Both steps are exact, and the
@@ -35,6 +35,9 @@ struct Decoder<Decoding::int4, T> : PlainDecoder {
     return Halves{device::mask_and_flip(word >> 4 * index, 0xF000F, kBase.bits | 0x80008)} + whole;
   }
 };
+
+template <DType T>
+struct Decoder<Decoding::int4_by_16, T> : Decoder<Decoding::int4, T> {};
 
 template <>
 struct Decoder<Decoding::int8, DType::fp16> : PlainDecoder {
@@ -79,17 +82,18 @@ struct Decoder<Decoding::e4m3, T> : PlainDecoder {
 template <DType T>
 inline constexpr int kFp4Bias = T == DType::fp16 ? 14 : 126;  // NOLINT(*-c-style-cast): there is none
 
+// Two pairs at a time move their magnitudes away from their signs. Then each needs only a shift and a mask.
 template <DType T>
 NC_DEVICE device::Halves<T> tiny_fp4(uint32_t word, int index) {
-  constexpr int kUp = T == DType::fp16 ? 3 : 0;
-  constexpr uint32_t kSigns = 0x80008000;
-  if (index == 3) {
-    const uint32_t top = device::mask_and_flip(word >> (5 - kUp), 0x1000100 << kUp, word << 1 & kSigns);
-    return {device::mask_and_flip(word >> (4 - kUp), 0xC000C0 << kUp, top)};
+  if constexpr (T == DType::fp16) {
+    const uint32_t signs = index % 2 == 0 ? word << 4 : word;
+    const uint32_t two = device::select_bits(0x0E0E0E0E, index % 2 == 0 ? word << 1 : word >> 3, signs);
+    return {(index < 2 ? two << 8 : two) & 0x8E008E00};
+  } else {
+    const uint32_t signs = index < 2 ? word << 8 : word;
+    const uint32_t two = device::select_bits(0x01FF01FF, index < 2 ? word << 2 : word >> 6, signs);
+    return {(index % 2 == 0 ? two << 4 : two) & 0x81C081C0};
   }
-  const uint32_t moved = word << 3 * index;
-  return {kUp == 0 ? moved & (kSigns | 0x1C001C0)
-                   : device::mask_and_flip(moved << kUp, 0x1C001C0 << kUp, moved & kSigns)};
 }
 
 template <DType T>
@@ -110,16 +114,28 @@ struct Decoder<Decoding::nvfp4, T> : PlainDecoder {
   static NC_DEVICE device::Halves<T> pair(uint32_t word, int index) { return tiny_fp4<T>(word, index); }
 };
 
-// This looks each code up in a table in shared memory. Each bank has a copy, so that lanes never conflict.
+// Each format is a constant, since decoding any format reads a table in global memory.
 template <DType T>
-struct Decoder<Decoding::hif8, T> : PlainDecoder {
+NC_DEVICE uint32_t table_entry(Format format, uint32_t code) {
+  float values[2];
+  device::decode(Format::e4m3, code, values);
+  if (format == Format::hif8) values[0] = formats::hif8::decode(code);
+  if (format == Format::e5m2) device::decode(Format::e5m2, code, values);
+  if (format == Format::e4m3fnuz) device::decode(Format::e4m3fnuz, code, values);
+  return device::Halves<T>::of(values[0], 0).bits;
+}
+
+// This looks any one-byte float up in a table in shared memory. Each bank has a copy, so that lanes never
+// conflict.
+template <DType T>
+struct Decoder<Decoding::banked_table, T> : PlainDecoder {
   static constexpr int kScaleUp = 0;
   static constexpr int kTableWords = 256 * 32;
 
-  static NC_DEVICE void fill_table(uint32_t* table, uint32_t threads) {
+  static NC_DEVICE void fill_table(uint32_t* table, uint32_t threads, Format format) {
     NC_NO_UNROLL
     for (uint32_t code = device::thread_index(); code < 256; code += threads) {
-      const uint32_t value = device::Halves<T>::of(formats::hif8::decode(code), 0).bits;
+      const uint32_t value = table_entry<T>(format, code);
       NC_UNROLL
       for (uint32_t i = 0; i < 8; ++i)
         reinterpret_cast<device::Words<4>*>(table)[8 * code + (code + i) % 8] = {
@@ -133,18 +149,15 @@ struct Decoder<Decoding::hif8, T> : PlainDecoder {
   }
 };
 
-// Likewise for any one-byte float, with one copy of the table.
+// Likewise, with one copy of the table.
 template <DType T>
 struct Decoder<Decoding::table, T> : PlainDecoder {
   static constexpr int kScaleUp = 0;
 
   static NC_DEVICE void fill_table(uint32_t* table, uint32_t threads, Format format) {
     NC_NO_UNROLL
-    for (uint32_t code = device::thread_index(); code < 256; code += threads) {
-      float values[2];
-      device::decode(format, code, values);
-      device::store_shared(table + code, device::Halves<T>::of(values[0], 0).bits);
-    }
+    for (uint32_t code = device::thread_index(); code < 256; code += threads)
+      device::store_shared(table + code, table_entry<T>(format, code));
   }
 
   static NC_DEVICE device::Halves<T> pair(uint32_t word, int index, const uint32_t* table) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "narrowcast/device/device.hpp"
+#include "narrowcast/device/memory.hpp"
 #include "narrowcast/kernels/matmul/weights/arguments.hpp"
 #include "narrowcast/kernels/matmul/weights/widen.hpp"
 
@@ -65,11 +66,11 @@ NC_DEVICE void expand_units(const problem::Expand& problem, uint32_t first_row, 
   for (uint32_t i = 0; i < 2 * kExpandUnits; ++i) {
     const uint32_t row = first_row + i % 2 - problem.first_row;
     if (column_of(i / 2) >= problem.k || row >= problem.rows) continue;
+    const uint32_t pair = kOrder.place_of({i % 2, first_column}).pair;
     uint64_t codes = 0;
     NC_UNROLL
     for (uint32_t q = 0; q < 4; ++q)
-      codes |= uint64_t{kOrder.gather(place.pair + i % 2, quarters[i / 2][q])}
-               << 2 * q * formats::code_bits(Order);
+      codes |= uint64_t{kOrder.gather(pair, quarters[i / 2][q])} << 2 * q * formats::code_bits(Order);
     device::store(problem.out.at(row, uint64_t{2} * column_of(i / 2)),
                   widen_vector({{static_cast<uint32_t>(codes), static_cast<uint32_t>(codes >> 32)}}, format,
                                {scales[i] * global_scale, offsets[i] * w.offset_sign()}, 8, problem.dtype));

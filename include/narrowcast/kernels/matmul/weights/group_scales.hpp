@@ -20,6 +20,18 @@ enum class ScaleMode : uint8_t {
   any,
 };
 
+// Reads two 16- or 32-bit scales from shared memory with no branch. Without a type they are ones.
+NC_DEVICE device::FloatPair load_scale_pair(DType dtype, const std::byte* address) {
+  const bool fp32 = dtype == DType::fp32;
+  const auto word = device::load_shared<uint32_t>(address);
+  device::FloatPair pair{
+      formats::float_of(fp32 ? word : word << 16),
+      formats::float_of(fp32 ? device::load_shared<uint32_t>(address + 4) : word & 0xFFFF0000)};
+  if (dtype == DType::fp16) pair = device::widen_fp16(word);
+  if (dtype == DType::none) pair = {1, 1};
+  return pair;
+}
+
 // The thread decodes `Columns` of K at a time. Their scales lie in shared memory as in a panel of `Rows`, and
 // their offsets `OffsetsAt` bytes later. `FewTokens` says that the accumulator has fewer values than those
 // weights.
@@ -58,6 +70,7 @@ class GroupScales {
   NC_DEVICE bool suits(ScaleMode mode) const {
     if (kFacts.smallest_group == 0) return mode == ScaleMode::none;
     if (D == Decoding::nvfp4) return mode == ScaleMode::common;
+    if (D == Decoding::int4_by_16) return false;
     const bool one_float = Columns >> log2_group_ <= 1 && scale_dtype_ != DType::e8m0;
     if (mode == ScaleMode::none)
       return !kFp4 && offset_dtype_ == DType::none &&
@@ -99,11 +112,16 @@ class GroupScales {
     return row == 0 ? of_accumulator_.low : of_accumulator_.high;
   }
 
-  // The two weights of pair `index` of a word, whose codes lie in this one of the thread's columns.
+  // The thread's two weights in one of its rows, and in the run of eight that starts at this one of its
+  // columns. `words` are those of that run's unit, or of its half if the codes are bytes.
   template <ScaleMode M>
-  NC_DEVICE uint32_t weights(uint32_t word, int index, int column, const uint32_t* table) const {
+  NC_DEVICE uint32_t weights(const device::Words<4>& words, int row, int column,
+                             const uint32_t* table) const {
     const int group = M == ScaleMode::common && !kFp4 ? 0 : column / kSmallestGroup;
-    const int row = index % 2;
+    const auto place =
+        formats::UnitOrder{kFacts.format}.place_in_thread(row, column % formats::kUnitColumns / 8);
+    const uint32_t word = words.word[place.word % 4];
+    const auto index = static_cast<int>(place.pair);
     if constexpr (kFacts.smallest_group == 0) {
       return Decode::pair(word, index, table).bits;
     } else if constexpr (M == ScaleMode::none) {
@@ -121,15 +139,8 @@ class GroupScales {
   }
 
  private:
-  // Reads 16- or 32-bit scales with no branch.
   NC_DEVICE device::FloatPair float_scales(const std::byte* address) const {
-    const bool fp32 = scale_dtype_ == DType::fp32;
-    const auto word = device::load_shared<uint32_t>(address);
-    device::FloatPair pair{
-        formats::float_of(fp32 ? word : word << 16),
-        formats::float_of(fp32 ? device::load_shared<uint32_t>(address + 4) : word & 0xFFFF0000)};
-    if (scale_dtype_ == DType::fp16) pair = device::widen_fp16(word);
-    if (scale_dtype_ == DType::none) pair = {1, 1};
+    const device::FloatPair pair = load_scale_pair(scale_dtype_, address);
     return {pair.low * kUp, pair.high * kUp};
   }
 

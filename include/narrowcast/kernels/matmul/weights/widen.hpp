@@ -4,18 +4,9 @@
 #include <cstdint>
 
 #include "narrowcast/device/decode.hpp"
-#include "narrowcast/kernels/matmul/epilogue/scales.hpp"
-#include "narrowcast/problem/linear.hpp"
+#include "narrowcast/kernels/matmul/epilogue/value.hpp"
 
 namespace narrowcast::kernels {
-
-NC_DEVICE ScaleAndOffset load_scale_and_offset(const problem::Operand& operand, uint32_t matrix,
-                                               formats::Cell cell, bool with_scale) {
-  const uint64_t index = operand.scale_index(matrix, cell);
-  const PendingFloat scale(operand.scale, index, 1, with_scale);
-  const PendingFloat offset(operand.offset, index, 0);
-  return {scale.get(), offset.get() * operand.offset_sign()};
-}
 
 // Eight codes to 16-bit values, of which those from `count` on are zero.
 NC_DEVICE device::Words<4> widen_vector(const device::Words<4>& codes, Format format,

@@ -1,4 +1,4 @@
-// The shape of a grouped kernel. There are two: 32 tokens by 128 channels, which can split K, and 128 by 256.
+// The shape of a grouped kernel. That of 32 tokens can split K, and the larger ones are persistent.
 #pragma once
 
 #include <cstddef>
@@ -38,12 +38,13 @@ struct GroupedConfig : Shape {
   // A block starts with the most registers that each of its threads can have. The consumers take these, and
   // leave the producers the rest.
   static constexpr int kResident = kSplitK ? 2 : 1;
-  static constexpr int kConsumerRegisters = kSplitK ? 96 : 224 * 256 / kConsumers;
+  static constexpr int kPersistentRegisters = kTokens > 128 ? 232 : 224 * 256 / kConsumers;
+  static constexpr int kConsumerRegisters = kSplitK ? 96 : kPersistentRegisters;
   static constexpr int kBlockRegisters = 65536 / kResident / kThreads / 8 * 8 * kThreads;
   static constexpr int kProducerRegisters =
       (kBlockRegisters - kConsumers * kConsumerRegisters) / hw::kWarpgroupThreads;
 
-  using TileScales = EpilogueScales<Shape::kWeightOnly && !kSplitK ? 1 : kTokens, kChannels, false>;
+  using TileScales = EpilogueScales<Shape::kScalesTokens || kSplitK ? kTokens : 1, kChannels, false>;
 
   struct Storage {
     Shape::Stage stages[kStages];

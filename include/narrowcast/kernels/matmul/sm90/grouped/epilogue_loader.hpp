@@ -55,21 +55,28 @@ template <class C>
 NC_DEVICE void load_tile_scales(const Args& args, const Tile& tile, typename C::TileScales& scales) {
   constexpr int kTokensEach = C::kTokens / 32;
   const problem::Operand& a = args.problem.a;
-  if constexpr (C::kWeightOnly && !C::kSplitK) {
-    // It has few registers, and its epilogue reads no token's scale.
-    NC_NO_UNROLL
-    for (uint32_t half = 0; half < 2; ++half)
-      PendingChannels<C>(args, tile, half).store(scales.channel, half);
-  } else {
-    const PendingChannels<C> halves[]{{args, tile, 0}, {args, tile, 1}};
-    const device::PendingFloats<kTokensEach> tokens(a.scale, !C::kWeightOnly && !C::kScaled, 1, [&](int i) {
+  const auto load_tokens = [&] {
+    return device::PendingFloats<kTokensEach>(a.scale, C::kScalesTokens && !C::kScaled, 1, [&](int i) {
       return a.scale_row(0, source_row(args.problem, tile, 32 * i + device::lane_index()));
     });
-    halves[0].store(scales.channel, 0);
-    halves[1].store(scales.channel, 1);
+  };
+  const auto store_tokens = [&](const device::PendingFloats<kTokensEach>& tokens) {
     NC_UNROLL
     for (int i = 0; i < kTokensEach; ++i)
       scales.token.store(32 * i + device::lane_index(), {tokens.get(i), 0});
+  };
+  if constexpr (C::kWeightOnly && !C::kSplitK) {
+    // It has too few registers for that.
+    NC_NO_UNROLL
+    for (uint32_t half = 0; half < 2; ++half)
+      PendingChannels<C>(args, tile, half).store(scales.channel, half);
+    if constexpr (C::kScalesTokens) store_tokens(load_tokens());
+  } else {
+    const PendingChannels<C> halves[]{{args, tile, 0}, {args, tile, 1}};
+    const auto tokens = load_tokens();
+    halves[0].store(scales.channel, 0);
+    halves[1].store(scales.channel, 1);
+    store_tokens(tokens);
   }
 }
 

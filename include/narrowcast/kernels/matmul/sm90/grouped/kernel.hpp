@@ -20,17 +20,16 @@
 #include "narrowcast/kernels/matmul/sm90/grouped/quantizing_epilogue.hpp"
 #include "narrowcast/kernels/matmul/sm90/grouped/token_loader.hpp"
 #include "narrowcast/kernels/matmul/sm90/grouped/weight_loader.hpp"
-#include "narrowcast/kernels/matmul/sm90/main_loop.hpp"
+#include "narrowcast/kernels/matmul/sm90/loops.hpp"
 #include "narrowcast/kernels/matmul/sm90/split_k_epilogue.hpp"
 #include "narrowcast/kernels/matmul/sm90/tma_epilogue.hpp"
-#include "narrowcast/kernels/matmul/sm90/weight_only_loop.hpp"
 
 namespace narrowcast::kernels::sm90 {
 
 template <class C>
 NC_DEVICE void consume_grouped(typename C::Storage& storage, const BlockShare<C>& work,
                                const AccumulatorLayout<C>& layout) {
-  std::conditional_t<C::kWeightOnly, WeightOnlyLoop<C>, MainLoop<C>> loop(storage, work, layout);
+  LoopOf<C> loop(storage, work, layout);
   if constexpr (C::kWeightOnly) {
     DirectEpilogue<C> epilogue(storage, work.args, layout);
     storage.ready.receive([&](const Tile& tile, uint32_t rows, C::TileScales& scales) {

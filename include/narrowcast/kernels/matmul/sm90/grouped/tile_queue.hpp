@@ -45,7 +45,8 @@ struct TileQueue {
   template <class Body>
   NC_DEVICE void receive(Body body) {
     NC_NO_UNROLL
-    for (PipelineState<Stages> state;; state.advance()) {
+    for (uint32_t received = 0;; ++received) {
+      const PipelineState<Stages> state{received % Stages, received / Stages % 2};
       full[state.stage].wait(state.parity);
       const uint32_t rows = hw::uniform(tiles[state.stage].rows);
       if (rows == 0) return;

@@ -109,7 +109,7 @@ class TokenLoader {
   }
 
   NC_DEVICE void gather_box(std::byte* rows, uint32_t box) {
-    const uint32_t row_bytes = problem_.k * (C::kWeightOnly ? 2 : 1);
+    const uint32_t row_bytes = problem_.k * (C::kScalesTokens ? 1 : 2);
     const uint32_t byte = box * kStep + lane_ % 8 * 16;
     const std::byte* from = problem_.a.data.data + (byte < row_bytes ? byte : 0);
     // Unless it is pinned, the product below has 64 bits a side.
