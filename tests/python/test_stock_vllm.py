@@ -19,9 +19,13 @@ EITHER = [
     ("fp8_token", FP8),
     ("fp8_tensor", {"activations": "fp8_tensor"}),
     ("int8_token", INT8),
+    ("int4_group128", FP8),
+    ("mxfp4", FP8),
 ]
 CASES = [
-    *((kind, {}, *each) for kind in ("llama", "qwen3_moe") for each in EITHER),
+    *(("llama", {}, *each) for each in EITHER),
+    # Each token takes every expert, or a near tie in the router could send it another way in each engine.
+    *(("qwen3_moe", {"num_experts_per_tok": 4}, *each) for each in EITHER),
     *(("llama", {}, each, {}) for each in ("fp8_token", "fp8_tensor", nc.Scheme("int4", (1, -1)))),
     ("llama", {}, "int8_tensor", INT8),
     ("llama", {}, "int8_token", {"activations": nc.scheme("int8_token", zero_point=True)}),
