@@ -28,6 +28,7 @@ PEERS = {"vllm": "vLLM", "sglang": "SGLang"}
 AWKWARD = {"32768x1368": "K = 1368", "16384x3421": "K = 3421", "512x131072": "K = 131072"}
 LARGE = "--shapes=16384x4096"
 BY_ROW = "--ops=fp8_token,int8_token,fp8_group128"
+ROWS = (1, 32, 128, 512, 1024, 4096, 32768)
 RUNS = {
     "dependent": [f"--ops={','.join(FAMILIES)}"],
     "plain": [f"--ops={','.join(FAMILIES)}", "--launch=plain"],
@@ -114,29 +115,33 @@ def product_tables(run: results.Results) -> dict[str, str]:
         shapes = [
             key.partition("/")[2] for key in run.times if key.startswith(tuple(f"{name}/{m}x" for m in ms))
         ]
+        shapes = [shape for shape in shapes if f"{base}/{shape}" in run.times]
         each = [run.times[f"{name}/{shape}"] / run.times[f"{base}/{shape}"] for shape in shapes]
         return statistics.geometric_mean(each) if each else None
 
-    groups = [(1,), (32,), (128,), (1024,), (4096,), (32768,), (1, 32, 128), (1024, 4096, 32768)]
-    heading = ["M", *(str(group[0]) for group in groups[:6]), "decode", "prefill"]
+    groups = [*((m,) for m in ROWS), (1, 32, 128), (1024, 4096, 32768)]
+    heading = ["M", *map(str, ROWS), "decode", "prefill"]
     pairs = {
         "FP8 per tensor": ("fp8_tensor", "_scaled_mm"),
         "FP8 per token and channel": ("fp8_token", "_scaled_mm"),
         "int8 per token and channel": ("int8_token", "_scaled_mm"),
         "FP8 1x128 by 128x128": ("fp8_block128", "_scaled_mm"),
+        "the same, over DeepGEMM": ("fp8_block128", "fp8_block128 by vLLM's DeepGEMM"),
         "gated, to FP8": ("gated", "_scaled_mm and gate"),
         "bias and GELU, over ours without": ("fp8_tensor_gelu", "fp8_tensor"),
         "bias and SiLU, over ours without": ("fp8_tensor_silu", "fp8_tensor"),
     }
     products = {title: [ratio(*pair, *group) for group in groups] for title, pair in pairs.items()}
     names = dict.fromkeys(key.partition("/")[0] for key in run.times if key.startswith("weights_"))
-    weights = {
-        name.removeprefix("weights_"): [
-            (over := ratio(name, "bf16", *group)) and 1 / over for group in groups[:6]
-        ]
-        for name in names
+    titles = {name: name.removeprefix("weights_") for name in names} | {
+        "fp8_mxfp4": "FP8 by mxfp4",
+        "fp8_mxfp4_fast": "the same with `fast_accum`",
+        "fp8_int4": "FP8 by int4",
     }
-    return {"products": table(heading, products), "weights": table(heading[:7], weights)}
+    weights = {
+        title: [(over := ratio(name, "bf16", m)) and 1 / over for m in ROWS] for name, title in titles.items()
+    }
+    return {"products": table(heading, products), "weights": table(heading[:-2], weights)}
 
 
 def model_table(path: Path) -> str:
@@ -177,10 +182,8 @@ def measure(binary: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, flags in RUNS.items():
         subprocess.run([binary, "--device=0", *flags, f"--benchmark_out={folder / name}.json"], check=True)
-    subprocess.run(
-        [sys.executable, "-m", "narrowcast", "bench", "linear", f"--json={folder / 'products.json'}"],
-        check=True,
-    )
+    linear = ["bench", "linear", f"--json={folder / 'products.json'}", "--rows", *map(str, ROWS)]
+    subprocess.run([sys.executable, "-m", "narrowcast", *linear], check=True)
     subprocess.run([sys.executable, HERE / "model.py", f"--json={folder / 'models.json'}"], check=True)
 
 
