@@ -121,6 +121,8 @@ def limit_for(format):
 def test_it_takes_a_checkpoints_layers_and_holds_them_once(tmp_path, capsys, format, kind):
     if format == "gptq reordered" and not IS_OLDEST:
         pytest.skip("this release refuses such a checkpoint")
+    if format == "fp8 by int4" and not (DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("vLLM accepts such a checkpoint only on Hopper")
     folder = checkpoint(tmp_path, format, kind, num_hidden_layers=1)
     results, size = in_process(loaded, folder, {}, environment=ON)
     taken = reports(capsys)[0].partition(";")[0]
@@ -154,6 +156,16 @@ def test_it_quantizes_while_loading(tmp_path, capsys, choice, kind):
     )
     assert_close(results, model, limit)
     assert size < 1.05 * held_bytes(model.model.layers[0].mlp)
+
+
+def is_invariant(folder, options):
+    model, _ = load(folder, options)
+    return [layer.batch_invariant for layer in model.model.layers[0].mlp.down_proj.quant_method.layers]
+
+
+def test_it_follows_vllms_switch_for_batch_invariance(tmp_path):
+    folder = checkpoint(tmp_path, "int8", "llama", num_hidden_layers=1)
+    assert in_process(is_invariant, folder, {}, environment=ON | {"VLLM_BATCH_INVARIANT": "1"}) == [True]
 
 
 def reloaded(folder, other, options):

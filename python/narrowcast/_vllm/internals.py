@@ -50,6 +50,7 @@ _WEIGHT_ONLY = """CompressedTensorsW8A16Fp8 CompressedTensorsWNA16 CompressedTen
     CompressedTensorsW8A8Mxfp8MoEMethod ModelOptNvFp4LinearMethod ModelOptNvFp4W4A16LinearMethod
     ModelOptNvFp4FusedMoE ModelOptMxFp8LinearMethod ModelOptMxFp8FusedMoE GptOssMxfp4MoEMethod
     PackedMxfp4MoEMethod CompressedTensorsW4A8Fp8 CompressedTensorsW4A8Fp8MoEMethod
+    CompressedTensorsW4A8Mxfp4 CompressedTensorsW4A8Mxfp4MoEMethod
     AutoGPTQLinearMethod AutoGPTQMoEMethod AutoAWQLinearMethod AutoAWQMarlinLinearMethod AutoAWQMoEMethod"""
 # The other packages under vllm.models hand their layers' weights to kernels of their own.
 _PLAIN_MODELS = ("common", "minicpm5_moe", "nemotron_h", "qwen3_5")

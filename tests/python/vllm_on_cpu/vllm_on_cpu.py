@@ -84,7 +84,7 @@ def _supply_kernels():
                 module[name] = _Absent
             elif name == "choose_mp_linear_kernel":
                 module[name] = lambda *_, **__: _Absent
-            elif re.fullmatch(r"select_(fp8|int8|wna16|nvfp4|mxfp4|mxfp8)_moe_backend", name):
+            elif re.fullmatch(r"select_(fp8|int8|wna16|nvfp4|\w*mxfp4|mxfp8)_moe_backend", name):
                 module[name] = _marlin_for(function)
 
 
