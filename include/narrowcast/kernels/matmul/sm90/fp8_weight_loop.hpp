@@ -145,7 +145,7 @@ class Fp8WeightLoop {
   template <int Tokens>
   NC_DEVICE void run_promoting(Sums<C>& sums, int steps) {
     constexpr int kWidth = Tokens > 128 ? Tokens / 2 : Tokens;
-    hw::Accumulator<kWidth> partial;
+    uint32_t partial[kWidth / 2];  // nvcc 12.4 fails on hw::Accumulator of a local constant
     bool arrived = true;
     clear(sums);
     NC_NO_UNROLL
@@ -218,7 +218,7 @@ class Fp8WeightLoop {
           const device::FloatPair factors{e2m1_unit(exponent_of(group, 0)), e2m1_unit(exponent_of(group, 1))};
           NC_UNROLL
           for (int first = 0; first < C::kColumns; first += kWidth) {
-            hw::Accumulator<kWidth> partial;
+            uint32_t partial[kWidth / 2];  // nvcc 12.4 fails on hw::Accumulator of a local constant
             hw::mma_fence();
             hw::mma_async<DType::e4m3, kWidth, false>(partial, weights + 4 * half, tokens_of(first, group));
             hw::mma_commit();
