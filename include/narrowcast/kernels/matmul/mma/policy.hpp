@@ -79,7 +79,7 @@ inline constexpr Policy kWmma{
     .weight_only = {
     { 16,  64,  16, 32,  4,  64,        2},
     { 32, 128,  32, 32,  2,  64,        2},
-    {128, 128,  64, 32,  1,  64,        2}}};
+    { 64, 128,  32, 32,  1,  64,        2}}};
 // clang-format on
 
 // All that a block takes: what its launch allocates, and the epilogue's scales.
