@@ -30,6 +30,7 @@ add_library(narrowcast_core OBJECT
   src/api/operand.cpp
   src/api/prepack.cpp
   src/api/quantize.cpp
+  src/api/quantize_options.cpp
   src/api/routing.cpp
   src/api/scheme.cpp
   src/api/tuning.cpp
@@ -48,6 +49,7 @@ add_library(narrowcast_core OBJECT
   src/plan/experts.cpp
   src/plan/quantize.cpp
   src/plan/quantize_args.cpp
+  src/plan/quantize_kernel.cpp
   src/plan/select.cpp)
 narrowcast_configure(narrowcast_core)
 

@@ -11,8 +11,9 @@ const char* const kUsage = R"(usage: narrowcast-bench [options]
 
 Checks each operation against the CPU reference, then times it beside a kernel that only moves its bytes.
 
-  --ops=A,B,...      presets; fp8_static, int8_static; nvfp4_dynamic; dequantize_PRESET; rms_norm_ or
-                     silu_ and one of these whose scale is static or within a row; all
+  --ops=A,B,...      presets; fp8_static, int8_static; nvfp4_dynamic; dequantize_PRESET; rms_norm_, silu_,
+                     smoothed_ or scattered_ and one of these whose scale is static or within a row;
+                     searched_ and a preset with scales within rows; transposed_ and any; all
                      (default: fp8_token, int8_token, fp8_group128, fp8_static, fp8_tensor)
   --shapes=MxK,...   default: the 30 standard shapes; on the CPU, those up to 1024 rows
   --dtype=TYPE       of the values: bf16 (default), fp16 or fp32
@@ -82,9 +83,17 @@ std::vector<Operation> all_operations() {
   all.push_back({"int8_static", presets::int8_tensor, Kind::given_scale});
   all.push_back({"nvfp4_dynamic", presets::nvfp4});
   for (const Operation& plain : std::vector(all)) {
+    const auto add = [&](const char* prefix, Operation::Option option) {
+      all.push_back(
+          {.name = prefix + plain.name, .scheme = plain.scheme, .kind = plain.kind, .option = option});
+    };
+    add("transposed_", Operation::Option::transposed);
     if (plain.kind == Kind::quantize && (plain.scheme.block.rows != 1 || plain.scheme.two_level())) continue;
     all.push_back({"rms_norm_" + plain.name, plain.scheme, plain.kind, problem::Prologue::norm});
     all.push_back({"silu_" + plain.name, plain.scheme, plain.kind, problem::Prologue::gate});
+    add("smoothed_", Operation::Option::smoothed);
+    add("scattered_", Operation::Option::scattered);
+    if (plain.kind != Kind::given_scale) add("searched_", Operation::Option::searched);
   }
   for (const auto& [preset, scheme] : presets::all())
     all.push_back({"dequantize_" + std::string(preset), scheme, Kind::dequantize});

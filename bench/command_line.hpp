@@ -14,12 +14,14 @@ namespace narrowcast::bench {
 
 struct Operation {
   enum class Kind : uint8_t { quantize, given_scale, given_global_scale, dequantize };
+  enum class Option : uint8_t { none, smoothed, searched, scattered, transposed };
 
   std::string name;
   Scheme scheme;
   Kind kind = Kind::quantize;
   problem::Prologue prologue = problem::Prologue::none;  // a shape is then that of the input
   int64_t gap = 0;                                       // values between two rows
+  Option option = Option::none;
 };
 
 struct Shape {

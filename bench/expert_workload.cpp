@@ -14,6 +14,7 @@ namespace narrowcast::bench {
 namespace {
 
 using support::Buffer;
+using support::buffer_of;
 using support::Bytes;
 using support::require;
 
@@ -21,11 +22,6 @@ using support::require;
 constexpr int64_t kGateRow = 11111;
 constexpr int64_t kUpRow = 44444;
 constexpr int64_t kDownRow = 77777;
-
-template <class T>
-Buffer buffer_of(Device device, const std::vector<T>& values) {
-  return {device, {reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(T)}};
-}
 
 // The weights have a deviation of 1, so small tokens keep the sums within fp16's range.
 Buffer make_tokens(Device device, DType dtype, const ExpertShape& shape) {

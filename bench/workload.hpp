@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "bench/command_line.hpp"
 #include "bench/timing.hpp"
@@ -32,7 +33,9 @@ class Workload {
   TensorView values(size_t copy) const;
   QuantizedView quantized(size_t copy) const;
   void run(const plan::Choices& choices, size_t copy, const TensorView& y = {}) const;
-  void check_rows(int64_t first, int64_t count, const support::Bytes& scales) const;
+  void check_rows(int64_t first, int64_t count) const;
+  support::Bytes read_band(const Rotation& part, int64_t first, const QuantizedLayout& band,
+                           size_t size) const;
   double median_time(const std::function<void(size_t copy)>& call) const;
 
   Device device_;
@@ -45,6 +48,10 @@ class Workload {
   Rotation values_;
   Rotation codes_;
   Rotation scales_;
+  Rotation zero_points_;
+  std::vector<float> column_factors_;
+  support::Buffer columns_;  // those, as a channel scale or an importance
+  support::Buffer slots_;
   support::Buffer weight_;
   support::Buffer y_;  // which only the check asks for
   support::Buffer given_;

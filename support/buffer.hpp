@@ -48,4 +48,9 @@ class Buffer {
   size_t back_ = 0;
 };
 
+template <class T>
+Buffer buffer_of(Device device, const std::vector<T>& values) {
+  return {device, {reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(T)}};
+}
+
 }  // namespace narrowcast::support

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "narrowcast/activation.hpp"
@@ -14,6 +15,17 @@
 
 namespace narrowcast {
 
+// Contiguous integers, shaped as the first dimensions of x. Each names the slot of the output that gets that
+// part of x. The output ends in the other dimensions of x, and those before them count its slots.
+struct RowSlots {
+  RowSlots(const int32_t* slots, const Dims& sizes) : data(slots), bytes_each(sizeof(*slots)), shape(sizes) {}
+  RowSlots(const int64_t* slots, const Dims& sizes) : data(slots), bytes_each(sizeof(*slots)), shape(sizes) {}
+
+  const void* data;
+  int bytes_each;
+  Dims shape;
+};
+
 struct QuantizeOptions {
   // Static values, laid out as their namesakes in the output. Each is copied there, or may be that very view.
   TensorView scale{};
@@ -24,6 +36,13 @@ struct QuantizeOptions {
   TensorView amax{};           // replaces the measured amax: one float, or one for each token
   TensorView channel_scale{};  // [K] floats that multiply x first
   TensorView num_rows{};       // one int32; later rows are neither read nor written
+
+  // [K] floats, or [..., K] for each matrix of x. Each block's scale is searched for the least squared error,
+  // with each column's weighted by these. A block needs to lie within a row.
+  TensorView importance{};
+
+  // A slot out of range gets nothing. The output's codes may have rows at up to three strides.
+  std::optional<RowSlots> rows{};
 };
 
 // Enough for any options, on any device. The CPU needs none.
@@ -33,7 +52,7 @@ size_t amax_workspace_size(const TensorView& x, Block block);
 // Enough for these options, which may be less.
 size_t quantize_workspace_size(const TensorView& x, const Scheme& scheme, const QuantizeOptions& options);
 
-// x is fp32, fp16 or bf16.
+// x is fp32, fp16 or bf16. It may also be a transposed matrix.
 Status quantize(const Context& context, const TensorView& x, const QuantizedView& q,
                 const QuantizeOptions& options = {});
 
@@ -42,7 +61,8 @@ Status quantize(const Context& context, const QuantizedView& x, const QuantizedV
                 const QuantizeOptions& options = {});
 
 // The next two quantize y, which they work out in fp32 and round to the type of x. The scale must be static
-// or lie within a row, and `options` may hold neither `amax` nor `channel_scale`. They need no workspace.
+// or lie within a row, and `options` may hold no `amax`, `channel_scale`, `importance` or `rows`. They
+// need no workspace.
 
 struct RmsNormOptions {
   float eps = 1e-6F;

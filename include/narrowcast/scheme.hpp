@@ -72,6 +72,11 @@ inline constexpr Scheme int8_tensor{Format::int8, Block::tensor()};
 inline constexpr Scheme int8_token{Format::int8, Block::token()};
 inline constexpr Scheme int8_group128{Format::int8, Block::group(128)};
 inline constexpr Scheme int4_group128{Format::int4, Block::group(128)};
+inline constexpr Scheme int4_group32{Format::int4, Block::group(32)};
+inline constexpr Scheme int4_group128_zp{
+    .format = Format::int4, .block = Block::group(128), .zero_point = true};
+inline constexpr Scheme int4_group32_zp{
+    .format = Format::int4, .block = Block::group(32), .zero_point = true};
 inline constexpr Scheme hif8_token{Format::hif8, Block::token()};
 inline constexpr Scheme nvfp4{Format::e2m1, Block::group(16), ScaleFormat::e4m3};
 inline constexpr Scheme mxfp4{Format::e2m1, Block::group(32), ScaleFormat::e8m0, Pow2::up};

@@ -82,9 +82,10 @@ struct FusedOperators {
     const FusedArguments arguments{members...};
     Call call(arguments.x);
     const TensorView values = call.rows("x", arguments.x);
-    arguments.run(call, values,
-                  output_view(call, arguments.scheme(), arguments.y_shape(values.shape), data, scale,
-                              zero_point, global_scale));
+    arguments.run(
+        call, values,
+        output_view(call, arguments.scheme(), arguments.y_shape(values.shape),
+                    call.output_rows(api::kOutputNames.data, data), scale, zero_point, global_scale));
   }
 };
 

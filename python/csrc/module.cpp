@@ -67,9 +67,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("presets", [] {
     py::dict table;
     for (const auto& [preset, scheme] : presets::all()) {
-      table[py::cast(preset)] = py::make_tuple(
-          name(scheme.format), py::make_tuple(scheme.block.rows, scheme.block.columns),
-          name(scheme.scale_format), scheme.pow2 == Pow2::none ? py::none() : py::cast(name(scheme.pow2)));
+      table[py::cast(preset)] =
+          py::dict(py::arg("format") = name(scheme.format),
+                   py::arg("block") = py::make_tuple(scheme.block.rows, scheme.block.columns),
+                   py::arg("scale_format") = name(scheme.scale_format),
+                   py::arg("pow2") = scheme.pow2 == Pow2::none ? py::none() : py::cast(name(scheme.pow2)),
+                   py::arg("zero_point") = scheme.zero_point);
     }
     return table;
   });

@@ -39,8 +39,11 @@ struct QuantizeArguments {
 
   Scheme scheme(int64_t code) const { return scheme_of(code, code_max, min_scale, amax_limit); }
 
-  void run(Call& call, const TensorView& x, const QuantizedView& q) const {
+  void run(Call& call, const TensorView& x, const QuantizedView& q, Maybe importance = {},
+           Maybe rows = {}) const {
     QuantizeOptions options = shared_options(call, q, scale, scale_value, global_scale, zero_point, num_rows);
+    options.importance = call.laid_out("importance", importance, {});
+    if (rows) options.rows = call.slots("rows", *rows);
     options.amax = call.laid_out("amax", amax, {});
     options.channel_scale = call.laid_out("channel_scale", channel_scale, {});
     const Context context = call.context(quantize_workspace_size(x, q.scheme, options));
@@ -66,24 +69,39 @@ QuantizedView allocate(const Call& call, const QuantizedLayout& layout, Tensors&
 // The packs below stand for the members of QuantizeArguments, so that they are spelled out once more only.
 template <class... Options>
 struct QuantizeOperators {
-  static Tensors allocating(const Tensor& x, int64_t scheme, Options... options) {
+  static Tensors searching(Maybe importance, const Tensor& x, int64_t scheme, Options... options) {
     const QuantizeArguments arguments{options...};
     Call call(x);
-    const TensorView values = call.rows("x", x);
+    const TensorView values = call.rows_or_columns("x", x);
     Tensors outputs;
     arguments.run(call, values,
-                  allocate(call, checked_layout(values.shape, arguments.scheme(scheme)), outputs));
+                  allocate(call, checked_layout(values.shape, arguments.scheme(scheme)), outputs),
+                  importance);
     return outputs;
+  }
+
+  static Tensors allocating(const Tensor& x, int64_t scheme, Options... options) {
+    return searching({}, x, scheme, options...);
+  }
+
+  // Without `rows`, `data` has the shape of x.
+  static void scattering(const Tensor& data, const Tensor& scale, Maybe zero_point, Maybe global_scale,
+                         Maybe importance, Maybe rows, const Tensor& x, int64_t scheme, Options... options) {
+    const QuantizeArguments arguments{options...};
+    Call call(x);
+    const TensorView values = call.rows_or_columns("x", x);
+    const std::string_view name = api::kOutputNames.data;
+    const TensorView codes = rows ? call.output_pages(name, data) : call.output_rows(name, data);
+    Dims shape = rows ? codes.shape : values.shape;
+    if (shape.rank() > 0 && values.shape.rank() > 0) shape.back() = values.shape.back();
+    arguments.run(call, values,
+                  output_view(call, arguments.scheme(scheme), shape, codes, scale, zero_point, global_scale),
+                  importance, rows);
   }
 
   static void mutating(const Tensor& data, const Tensor& scale, const MaybeTensor& zero_point,
                        const MaybeTensor& global_scale, const Tensor& x, int64_t scheme, Options... options) {
-    const QuantizeArguments arguments{options...};
-    Call call(x);
-    const TensorView values = call.rows("x", x);
-    arguments.run(
-        call, values,
-        output_view(call, arguments.scheme(scheme), values.shape, data, scale, zero_point, global_scale));
+    scattering(data, scale, zero_point, global_scale, {}, {}, x, scheme, options...);
   }
 };
 
@@ -180,6 +198,8 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("quantize_plain", TORCH_BOX(&quantize_plain));
   library.impl("quantize_two_level", TORCH_BOX(&quantize_two_level));
   library.impl("quantize_out", TORCH_BOX(&Quantize::mutating));
+  library.impl("search", TORCH_BOX(&Quantize::searching));
+  library.impl("quantize_into", TORCH_BOX(&Quantize::scattering));
   library.impl("dequantize", TORCH_BOX(&OnQuantized::dequantize));
   library.impl("dequantize_out", TORCH_BOX(&OnQuantized::dequantize_out));
   library.impl("with_layout", TORCH_BOX(&OnQuantized::with_layout));
@@ -193,6 +213,10 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY(narrowcast, library) {
   library.def("quantize(Tensor x, int scheme, " NC_OPTIONS_SCHEMA ") -> Tensor[]");
   library.def("quantize_out(" NC_OUT_SCHEMA "Tensor x, int scheme, " NC_OPTIONS_SCHEMA ") -> ()");
+  // Exported programs hold the two schemas above, so later options have operators of their own.
+  library.def("search(Tensor? importance, Tensor x, int scheme, " NC_OPTIONS_SCHEMA ") -> Tensor[]");
+  library.def("quantize_into(" NC_OUT_SCHEMA
+              "Tensor? importance, Tensor? rows, Tensor x, int scheme, " NC_OPTIONS_SCHEMA ") -> ()");
   library.def("quantize_plain(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
   library.def("quantize_two_level(Tensor x, int scheme, Tensor? global_scale) -> (Tensor, Tensor, Tensor)");
   library.def("dequantize(int dtype, " NC_QUANTIZED_SCHEMA ") -> Tensor");

@@ -36,12 +36,12 @@ inline QuantizeOptions shared_options(Call& call, const QuantizedView& q, Maybe 
 }
 
 // A quantizer's `out`.
-inline QuantizedView output_view(Call& call, const Scheme& scheme, const Dims& shape, const Tensor& data,
+inline QuantizedView output_view(Call& call, const Scheme& scheme, const Dims& shape, const TensorView& codes,
                                  const Tensor& scale, Maybe zero_point, Maybe global_scale) {
   const api::PartNames& names = api::kOutputNames;
   return {scheme,
           shape,
-          call.output_rows(names.data, data),
+          codes,
           as_scales(call.view(names.scale, scale), scheme),
           call.view(names.zero_point, zero_point),
           call.view(names.global_scale, global_scale)};

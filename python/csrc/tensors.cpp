@@ -6,6 +6,7 @@
 #include <array>
 #include <string>
 
+#include "api/geometry.hpp"
 #include "python/csrc/errors.hpp"
 
 // Weak, or a torch without GPU support could not load this module. ROCm's torch has it under the same name.
@@ -104,6 +105,19 @@ TensorView Call::output_rows(std::string_view name, const Tensor& tensor) {
   return result;
 }
 
+TensorView Call::rows_or_columns(std::string_view name, const Tensor& tensor) {
+  const TensorView direct = view(name, tensor);
+  if (direct.has_rows()) return direct;
+  const bool as_it_is = device().is_gpu() && direct.shape.rank() == 2 && size_of(direct.dtype) > 1 &&
+                        api::is_transposed(direct);
+  return as_it_is ? direct : rows(name, tensor);
+}
+
+TensorView Call::output_pages(std::string_view name, const Tensor& tensor) {
+  const TensorView direct = view(name, tensor);
+  return api::paged_rows(direct) ? direct : output_rows(name, tensor);
+}
+
 TensorView Call::laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout) {
   if (!tensor) return {};
   const TensorView direct = view(name, *tensor);
@@ -123,16 +137,24 @@ TensorView Call::bias(std::string_view name, const MaybeTensor& tensor) {
 }
 
 ExpertIds Call::ids(const Tensor& tensor) {
-  check_device("ids", tensor);
   const int32_t dtype = get(aoti_torch_get_dtype, tensor);
   if (tensor.dim() != 2 || (dtype != aoti_torch_dtype_int32() && dtype != aoti_torch_dtype_int64()))
     refuse("ids must be [T, k], in int32 or int64");
+  const RowSlots all = slots("ids", tensor);
+  if (all.bytes_each == 4) return {static_cast<const int32_t*>(all.data), all.shape[0], all.shape[1]};
+  return {static_cast<const int64_t*>(all.data), all.shape[0], all.shape[1]};
+}
+
+RowSlots Call::slots(std::string_view name, const Tensor& tensor) {
+  check_device(name, tensor);
+  const int32_t dtype = get(aoti_torch_get_dtype, tensor);
+  const Dims shape(std::span(get(aoti_torch_get_sizes, tensor), tensor.dim()));
   const void* data =
       get(aoti_torch_get_data_ptr,
           tensor.is_contiguous() ? tensor : temporaries_.emplace_back(torch::stable::contiguous(tensor)));
-  if (dtype == aoti_torch_dtype_int32())
-    return {static_cast<const int32_t*>(data), tensor.size(0), tensor.size(1)};
-  return {static_cast<const int64_t*>(data), tensor.size(0), tensor.size(1)};
+  if (dtype == aoti_torch_dtype_int32()) return {static_cast<const int32_t*>(data), shape};
+  if (dtype != aoti_torch_dtype_int64()) refuse(std::string(name) + " must be int32 or int64");
+  return {static_cast<const int64_t*>(data), shape};
 }
 
 Tensor Call::allocate(const TensorLayout& layout) const {

@@ -31,6 +31,11 @@ class Call {
   // The same for an output; `finish` copies it back.
   TensorView output_rows(std::string_view name, const Tensor& tensor);
 
+  // These two need no copy of what `quantize` takes as it is: a GPU's transposed matrix, and an output's
+  // pages.
+  TensorView rows_or_columns(std::string_view name, const Tensor& tensor);
+  TensorView output_pages(std::string_view name, const Tensor& tensor);
+
   // A view with these strides, of a copy if need be. Any other mismatch is the library's to report.
   TensorView laid_out(std::string_view name, const MaybeTensor& tensor, const TensorLayout& layout);
 
@@ -39,6 +44,7 @@ class Call {
 
   // Of a contiguous copy, if need be.
   ExpertIds ids(const Tensor& tensor);
+  RowSlots slots(std::string_view name, const Tensor& tensor);
 
   // Adds a new tensor to `outputs`, unless the layout is absent.
   TensorView allocate(const TensorLayout& layout, std::vector<Tensor>& outputs) const;

@@ -112,6 +112,35 @@ problem::Matrix Arguments::matrices(std::string_view name, const TensorView& vie
   return {static_cast<std::byte*>(view.data), view.strides[1] * size_of(view.dtype)};
 }
 
+problem::Matrix Arguments::pages(std::string_view name, const TensorView& view, const TensorLayout& expected,
+                                 problem::Pages& result) {
+  result = {.rows_per_run = formats::IndexDivisor(INT32_MAX)};
+  if (view.has_rows()) return rows(name, view, expected, Access::write);
+  if (!check_type_and_shape(name, view, expected)) return {};
+  const std::optional<PagedRows> paged = paged_rows(view);
+  if (!paged) {
+    fail(invalid(
+        name, " has shape ", view.shape, " and strides ", view.strides,
+        "; its last stride must be 1, and at most three must step through its rows, with no overlap"));
+    return {};
+  }
+  add({.name = name,
+       .begin = reinterpret_cast<uintptr_t>(view.data),
+       .width = TensorLayout{view.dtype, view.shape, view.strides}.bytes(),
+       .access = Access::write},
+      1);
+  result = {formats::IndexDivisor(paged->sizes[0]), formats::IndexDivisor(paged->sizes[1]), paged->strides[1],
+            paged->strides[2]};
+  return {static_cast<std::byte*>(view.data), paged->strides[0]};
+}
+
+void Arguments::integers(std::string_view name, const void* data, int64_t count, int bytes_each) {
+  add({.name = name,
+       .begin = reinterpret_cast<uintptr_t>(data),
+       .width = static_cast<uint64_t>(count * bytes_each)},
+      bytes_each);
+}
+
 problem::Matrix Arguments::float_rows(std::string_view name, const TensorView& view, const Dims& shape,
                                       Access access) {
   return rows(name, view, {float_type(name, view), shape}, access);

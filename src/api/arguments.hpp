@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "narrowcast/problem/operands.hpp"
+#include "narrowcast/problem/scatter.hpp"
 #include "narrowcast/quantized.hpp"
 #include "narrowcast/status.hpp"
 #include "narrowcast/tensor.hpp"
@@ -45,6 +46,13 @@ class Arguments {
 
   // The first matrix of an input that `has_matrices_apart`.
   problem::Matrix matrices(std::string_view name, const TensorView& view, const TensorLayout& expected);
+
+  // An output that has rows or `paged_rows`.
+  problem::Matrix pages(std::string_view name, const TensorView& view, const TensorLayout& expected,
+                        problem::Pages& result);
+
+  // Contiguous integers, of a size that a view cannot describe.
+  void integers(std::string_view name, const void* data, int64_t count, int bytes_each);
 
   // Exactly the expected strides. The view must be absent where `expected` is.
   problem::Array array(std::string_view name, const TensorView& view, const TensorLayout& expected,

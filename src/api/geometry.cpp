@@ -95,6 +95,34 @@ bool has_matrices_apart(const TensorView& view) {
          std::ranges::all_of(view.strides, in_range);
 }
 
+std::optional<PagedRows> paged_rows(const TensorView& view) {
+  const Dims& shape = view.shape;
+  if (shape.rank() == 0 || view.strides.rank() != shape.rank()) return std::nullopt;
+  if (shape.back() > 1 && view.strides.back() != 1) return std::nullopt;
+  PagedRows rows;
+  size_t levels = 0;
+  for (int i = shape.rank() - 2; i >= 0; --i) {
+    const int64_t stride = view.strides[i];
+    if (shape[i] <= 1) continue;
+    if (stride < 0 || static_cast<double>(stride) * static_cast<double>(shape[i]) > 0x1p58)
+      return std::nullopt;
+    if (levels == 0 || stride != rows.strides[levels - 1] * rows.sizes[levels - 1]) {
+      if (levels == rows.sizes.size()) return std::nullopt;
+      rows.strides[levels++] = stride;
+    }
+    rows.sizes[levels - 1] *= shape[i];
+  }
+  // Each stride must clear all that the smaller ones reach.
+  for (size_t i = 0; i < levels; ++i) {
+    int64_t reach = shape.back();
+    for (size_t j = 0; j < levels; ++j) {
+      if (j != i && rows.strides[j] <= rows.strides[i]) reach += (rows.sizes[j] - 1) * rows.strides[j];
+    }
+    if (rows.strides[i] < reach) return std::nullopt;
+  }
+  return rows;
+}
+
 }  // namespace api
 
 Dims contiguous_strides(const Dims& shape) {

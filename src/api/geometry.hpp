@@ -1,6 +1,7 @@
 // The sizes that follow from a valid shape and scheme.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -34,6 +35,16 @@ bool is_transposed(const TensorView& view);
 // Whether it is [E, N, K] with dense rows, but no one stride steps through them all. The halves of a joined
 // gate and up projection are like this.
 bool has_matrices_apart(const TensorView& view);
+
+// The sizes and strides that step through a view's dense rows, the innermost first. Dimensions that one
+// stride steps through count as one, and those that are not needed have a size of 1.
+struct PagedRows {
+  std::array<int64_t, 3> sizes{1, 1, 1};
+  std::array<int64_t, 3> strides{};
+};
+
+// Absent if three strides are too few, if one is negative, or if rows overlap.
+std::optional<PagedRows> paged_rows(const TensorView& view);
 
 inline int64_t element_count(const Dims& shape) {
   uint64_t count = 1;  // may wrap on the way to a size of zero

@@ -6,6 +6,7 @@
 #include "api/dispatch.hpp"
 #include "api/geometry.hpp"
 #include "api/message.hpp"
+#include "api/quantize_options.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "narrowcast/operations.hpp"
@@ -18,7 +19,6 @@ namespace {
 using api::Access;
 using api::Arguments;
 using api::invalid;
-using formats::BlockKind;
 
 problem::Quantize problem_of(const Dims& shape, const Scheme& scheme) {
   const api::Geometry geometry(shape, scheme);
@@ -31,6 +31,17 @@ problem::Quantize problem_of(const Dims& shape, const Scheme& scheme) {
 void take_input(Arguments& arguments, const TensorView& x, problem::Source& source) {
   source.values = arguments.float_rows("x", x, x.shape, Access::read);
   source.dtype = x.dtype;
+}
+
+// A matrix that `is_transposed`.
+struct Transposed {
+  const TensorView& x;
+  Dims shape = x.shape;
+};
+
+void take_input(Arguments& arguments, const Transposed& input, problem::Source& source) {
+  take_input(arguments, api::transposed(input.x), source);
+  source.transposed = true;
 }
 
 void take_input(Arguments& arguments, const QuantizedView& x, problem::Source& source) {
@@ -98,80 +109,6 @@ void take_input(Arguments& arguments, const Gated& input, problem::Source& sourc
   take_y(arguments, input.options.y_out, input.shape, source);
 }
 
-Status check_fusable(const Scheme& scheme, const QuantizeOptions& options) {
-  if (options.amax.present() || options.channel_scale.present())
-    return invalid("amax and channel_scale belong to quantize; leave them out");
-  if (scheme.block.rows != 1 && !options.scale.present() && !options.scale_value) {
-    return invalid("a scale for block ", scheme.block,
-                   " spans rows, which a fused operation cannot measure; pass scale, or use a per-token or "
-                   "per-group scheme");
-  }
-  if (scheme.two_level() && !options.global_scale.present())
-    return invalid("a global scale spans rows, which a fused operation cannot measure; pass global_scale");
-  return {};
-}
-
-Status check_combination(const Scheme& scheme, const QuantizeOptions& options) {
-  const BlockKind kind = formats::kind_of(scheme.block);
-  const bool is_static = options.scale.present() || options.scale_value;
-  if (options.scale.present() && options.scale_value)
-    return invalid("scale and scale_value are both given; give one");
-  if (options.scale_value &&
-      (kind != BlockKind::tensor || scheme.scale_format != ScaleFormat::fp32 || scheme.zero_point)) {
-    return invalid(
-        "a scale passed by value needs a per-tensor scheme with an fp32 scale and no zero point; pass a "
-        "tensor");
-  }
-  if (is_static && scheme.zero_point && !options.zero_point.present()) {
-    return invalid("scale is given without zero_point; this scheme needs both");
-  }
-  if (is_static && scheme.two_level() && !options.global_scale.present()) {
-    return invalid("scale is given without global_scale; this scheme needs both");
-  }
-  if (!is_static && options.zero_point.present())
-    return invalid("zero_point is given without scale; give both or neither");
-  if (!options.amax.present()) return {};
-  if (is_static || options.global_scale.present()) {
-    return invalid("amax has no use beside a given ", is_static ? "scale" : "global_scale",
-                   "; leave one of them out");
-  }
-  if (scheme.zero_point) return invalid("zero_point cannot be combined with amax; leave one of them out");
-  if (!scheme.two_level() && kind != BlockKind::tensor && kind != BlockKind::token) {
-    return invalid("amax needs a per-tensor, per-token or two-level scheme, not block ", scheme.block,
-                   "; pass scale instead");
-  }
-  return {};
-}
-
-// One output, and the static value that is copied to it. Where they are the same view nothing is written.
-void take_scale_part(Arguments& arguments, std::string_view given_name, const TensorView& given,
-                     std::string_view out_name, const TensorView& out, const TensorLayout& layout,
-                     problem::Array& given_array, problem::Array& out_array) {
-  if (given.present()) given_array = arguments.array(given_name, given, layout, Access::read);
-  const bool in_place = given.present() && given.data == out.data;
-  out_array = arguments.array(out_name, out, layout, in_place ? Access::read : Access::write);
-  if (in_place) out_array.data = nullptr;
-}
-
-void take_options(Arguments& arguments, const QuantizedView& q, const QuantizeOptions& options,
-                  problem::Quantize& problem) {
-  problem.scale_value = options.scale_value;
-  if (options.amax.present()) {
-    const Block block = q.scheme.two_level() ? Block::tensor() : q.scheme.block;
-    problem.amax = arguments.float_array("amax", options.amax, api::scale_layout(q.shape, {.block = block}),
-                                         Access::read);
-  }
-  if (options.channel_scale.present()) {
-    problem.x.channel_scale = arguments.float_array(
-        "channel_scale", options.channel_scale, {.shape = {q.shape.back()}, .strides = {1}}, Access::read);
-  }
-  if (options.num_rows.present()) {
-    const problem::Array count =
-        arguments.array("num_rows", options.num_rows, {DType::int32, {1}, {1}}, Access::read);
-    problem.x.num_rows = reinterpret_cast<const int32_t*>(count.data);
-  }
-}
-
 Status run(const Context& context, Arguments& arguments, const problem::Quantize& problem, size_t workspace) {
   if (context.device.is_gpu()) arguments.workspace(context.workspace, workspace);
   NC_RETURN_IF_ERROR(arguments.finish());
@@ -182,24 +119,11 @@ template <class Input>
 Status quantize_any(const Context& context, const Input& x, const QuantizedView& q,
                     const QuantizeOptions& options) {
   NC_RETURN_IF_ERROR(validate(x.shape, q.scheme));
-  NC_RETURN_IF_ERROR(check_combination(q.scheme, options));
-  if (q.shape != x.shape)
-    return invalid("out has shape ", q.shape, "; it must have the shape of the values, ", x.shape);
-  if (q.offset.present()) return invalid("out has an offset, which quantize does not write; leave it out");
-
-  const QuantizedLayout layout = quantized_layout(x.shape, q.scheme);
+  NC_RETURN_IF_ERROR(api::check_options(x.shape, q, options));
   problem::Quantize problem = problem_of(x.shape, q.scheme);
-  const api::PartNames& names = api::kOutputNames;
   Arguments arguments;
   take_input(arguments, x, problem.x);
-  problem.codes = arguments.rows(names.data, q.data, layout.data, Access::write);
-  take_scale_part(arguments, "scale", options.scale, names.scale, q.scale, layout.scale, problem.given.scale,
-                  problem.out.scale);
-  take_scale_part(arguments, "zero_point", options.zero_point, names.zero_point, q.zero_point,
-                  layout.zero_point, problem.given.zero_point, problem.out.zero_point);
-  take_scale_part(arguments, "global_scale", options.global_scale, names.global_scale, q.global_scale,
-                  layout.global_scale, problem.given.global_scale, problem.out.global_scale);
-  take_options(arguments, q, options, problem);
+  api::take_options(arguments, x.shape, q, options, problem);
   return run(context, arguments, problem, quantize_workspace_size(q.data, q.scheme, options));
 }
 
@@ -221,6 +145,7 @@ size_t amax_workspace_size(const TensorView& x, Block block) {
 
 Status quantize(const Context& context, const TensorView& x, const QuantizedView& q,
                 const QuantizeOptions& options) {
+  if (x.shape.rank() == 2 && api::is_transposed(x)) return quantize_any(context, Transposed{x}, q, options);
   return quantize_any(context, x, q, options);
 }
 
@@ -231,7 +156,7 @@ Status quantize(const Context& context, const QuantizedView& x, const QuantizedV
 
 Status rms_norm_quantize(const Context& context, const TensorView& x, const TensorView& weight,
                          const QuantizedView& q, const RmsNormOptions& norm, const QuantizeOptions& options) {
-  NC_RETURN_IF_ERROR(check_fusable(q.scheme, options));
+  NC_RETURN_IF_ERROR(api::check_fusable(q.scheme, options));
   return quantize_any(context, Normalized{x, weight, norm}, q, options);
 }
 
@@ -241,7 +166,7 @@ Status gated_quantize(const Context& context, const TensorView& x, const Quantiz
   if (x.shape.back() % 2 != 0)
     return invalid("x has shape ", x.shape,
                    "; its last size must be even, to hold a gate and an up projection");
-  NC_RETURN_IF_ERROR(check_fusable(q.scheme, options));
+  NC_RETURN_IF_ERROR(api::check_fusable(q.scheme, options));
   Dims shape = x.shape;
   shape.back() /= 2;
   return quantize_any(context, Gated{x, gate, shape}, q, options);

@@ -129,6 +129,9 @@ std::span<const presets::Named> presets::all() {
       {"nvfp4", nvfp4},
       {"mxfp4", mxfp4},
       {"mxfp8", mxfp8},
+      {"int4_group32", int4_group32},
+      {"int4_group128_zp", int4_group128_zp},
+      {"int4_group32_zp", int4_group32_zp},
   });
   return kAll;
 }

@@ -74,9 +74,10 @@ BlockScale dynamic_scale(const Scheme& scheme, const Range& range, float global_
   return result;
 }
 
-float dynamic_global_scale(const Scheme& scheme, const Range& tensor) {
+float dynamic_global_scale(const Scheme& scheme, float largest_block_scale, const Range& tensor) {
   if (!std::isfinite(tensor.amax())) return kNan;
-  return std::max(limited_amax(scheme, tensor) / (448 * formats::code_max(scheme)), 0x1p-126F);
+  return std::max(limited_amax(scheme, tensor) / (largest_block_scale * formats::code_max(scheme)),
+                  0x1p-126F);
 }
 
 }  // namespace narrowcast::cpu_ref

@@ -21,11 +21,13 @@ struct BlockScale {
   float divisor = 1;
   int32_t zero_point = 0;
   bool nan_block = false;
+
+  bool operator==(const BlockScale&) const = default;
 };
 
 // `global_scale` is 1 unless the scheme has two levels.
 BlockScale dynamic_scale(const Scheme& scheme, const Range& range, float global_scale);
 
-float dynamic_global_scale(const Scheme& scheme, const Range& tensor);
+float dynamic_global_scale(const Scheme& scheme, float largest_block_scale, const Range& tensor);
 
 }  // namespace narrowcast::cpu_ref

@@ -12,6 +12,8 @@
 #include "narrowcast/kernels/quantize/recipe.hpp"
 #include "narrowcast/kernels/quantize/regions.hpp"
 #include "narrowcast/kernels/quantize/rewrite.hpp"
+#include "narrowcast/kernels/quantize/searched.hpp"
+#include "narrowcast/kernels/quantize/transposed.hpp"
 #include "narrowcast/plan/instances.hpp"
 
 namespace narrowcast::gpu {
@@ -25,7 +27,7 @@ template <size_t Index>
 const void* handle_of() {
   constexpr kernels::Instance kEntry = plan::kInstances[Index];
   using R = kernels::Recipe<kEntry.width, kEntry.packs, kEntry.dtype, kEntry.format, kEntry.scale_format,
-                            kEntry.group, kEntry.flat, kEntry.input>;
+                            kEntry.group, kEntry.flat, kEntry.input, kEntry.output>;
   if constexpr (kEntry.family == Family::groups) {
     return kernel_handle<QuantizeArgs, kernels::quantize_groups<R>>();
   } else if constexpr (kEntry.family == Family::rows) {
@@ -36,6 +38,12 @@ const void* handle_of() {
     return kernel_handle<QuantizeArgs, kernels::quantize_tiles<R>>();
   } else if constexpr (kEntry.family == Family::normalized) {
     return kernel_handle<QuantizeArgs, kernels::quantize_normalized<R>>();
+  } else if constexpr (kEntry.family == Family::short_normalized) {
+    return kernel_handle<QuantizeArgs, kernels::quantize_short_normalized<R>>();
+  } else if constexpr (kEntry.family == Family::transposed) {
+    return kernel_handle<QuantizeArgs, kernels::quantize_transposed<R>>();
+  } else if constexpr (kEntry.family == Family::searched) {
+    return kernel_handle<QuantizeArgs, kernels::quantize_searched<R>>();
   } else if constexpr (kEntry.family == Family::given_scale) {
     return kernel_handle<QuantizeArgs, kernels::quantize_given_scale<R>>();
   } else if constexpr (kEntry.family == Family::given_amax) {
@@ -52,7 +60,8 @@ const void* handle_of() {
 }
 
 constexpr auto loads_of(const kernels::Instance& entry) {
-  return std::tuple(entry.family, entry.width, entry.packs, entry.flat, entry.input, entry.general());
+  return std::tuple(entry.family, entry.width, entry.packs, entry.flat, entry.input, entry.output,
+                    entry.general());
 }
 
 constexpr auto codes_of(const kernels::Instance& entry) {

@@ -25,10 +25,11 @@ Launch<kernels::DequantizeArgs> make(const problem::Dequantize& problem, const D
   const uint32_t columns = problem.columns;
   const int packs = fills_device(int64_t{rows} * columns, facts) ? 2 : 1;
   Instance wish{Family::dequantize, 16 / size_of(problem.dtype), packs, problem.dtype, problem.format};
+  if (problem.scales.zero_point) wish.output = Output::zero_points;
   int max_width = 0;
   for (const ScaleFormat format : {ScaleFormat::fp32, ScaleFormat::e4m3, ScaleFormat::e8m0}) {
     if (formats::scale_dtype(format) != problem.scales.scale.dtype) continue;
-    if (problem.scales.zero_point || problem.offset) continue;
+    if (problem.offset) continue;
     wish.scale_format = format;
     max_width = std::min(aligned_width(problem.codes, rows, columns, formats::code_bits(problem.format)),
                          aligned_width(problem.out, rows, columns, 8 * size_of(problem.dtype)));

@@ -1,15 +1,16 @@
 // Plans for quantize, cast and amax.
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "narrowcast/device/isa.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "narrowcast/plan/plan.hpp"
 #include "plan/quantize_args.hpp"
+#include "plan/quantize_kernel.hpp"
 #include "plan/select.hpp"
 
 namespace narrowcast::plan {
@@ -35,11 +36,13 @@ problem::Quantize flattened(problem::Quantize problem) {
       problem.codes.data == nullptr ||
       problem.codes.row_bytes * 8 == int64_t{x.columns} * formats::code_bits(problem.scheme.format);
   const bool dense = x.values.row_bytes == int64_t{x.columns} * size_of(x.dtype) && dense_codes &&
-                     x.num_rows == nullptr && !x.channel_scale && x.prologue == Prologue::none;
+                     x.num_rows == nullptr && !x.channel_scale && x.prologue == Prologue::none &&
+                     !x.transposed && !problem.scatter;
   if (count == 0 || (dense && count <= INT32_MAX)) {
     x.rows = 1;
     x.columns = static_cast<uint32_t>(count);
     x.num_rows = nullptr;
+    problem.scatter = {};
   }
   return problem;
 }
@@ -47,10 +50,23 @@ problem::Quantize flattened(problem::Quantize problem) {
 // So is a dense tensor of whole groups, whose row-major scales are then one row too.
 problem::Quantize with_groups_flattened(const problem::Quantize& problem) {
   const auto group = static_cast<uint32_t>(problem.scheme.block.columns);
-  if (problem.scale_grid.layout != ScaleLayout::row_major || problem.x.columns % group != 0) return problem;
+  if (problem.scale_grid.layout != ScaleLayout::row_major || problem.x.columns % group != 0 ||
+      problem.importance.values || problem.scatter)
+    return problem;
   problem::Quantize flat = flattened(problem);
   flat.scale_grid = {ScaleLayout::row_major, flat.x.rows, flat.x.columns / group};
   return flat;
+}
+
+// The same values in the order of memory, for a measure that does not depend on their order.
+problem::Quantize values_alone(problem::Quantize problem) {
+  problem::Source& x = problem.x;
+  problem.codes = {};
+  if (x.transposed && x.num_rows == nullptr && !x.channel_scale) {
+    std::swap(x.rows, x.columns);
+    x.transposed = false;
+  }
+  return flattened(problem);
 }
 
 class Planner {
@@ -72,17 +88,22 @@ class Planner {
     if (problem.blocks.kind == BlockKind::tensor) problem = flattened(problem);
     if (problem.blocks.kind == BlockKind::group) problem = with_groups_flattened(problem);
 
-    if (problem.scale_grid.rows == 0 || problem.scale_grid.columns == 0) {
+    const bool given = problem.is_static() || problem.has_block_amax();
+    const bool two_passes = !given && problem.blocks.kind == BlockKind::tensor && !fits_one_block(problem);
+    // A global scale's partial maxima serve again.
+    if (two_passes && partial_count_ == 0) add_partials(values_alone(problem));
+    if (problem.x.transposed && try_transposed(problem)) return plan_;
+
+    if (problem.x.rows == 0 || problem.scale_grid.rows == 0 || problem.scale_grid.columns == 0) {
       add_global_scale_copy(problem);
+    } else if (problem.importance.values) {
+      add_searched(problem);
     } else if (problem.x.prologue == Prologue::norm) {
-      add_normalized(problem);
-    } else if (problem.is_static() || problem.has_block_amax()) {
+      if (!try_short_normalized(problem)) add_normalized(problem);
+    } else if (given || two_passes) {
       add_given(problem);
     } else if (problem.blocks.kind == BlockKind::tile) {
       add_tiles(problem);
-    } else if (problem.blocks.kind == BlockKind::tensor && !fits_one_block(problem)) {
-      if (partial_count_ == 0) add_partials(problem);  // else the global scale's serve again
-      add_given(problem);
     } else if (problem.blocks.kind == BlockKind::group || problem.x.columns <= 8U * facts_.wave_size) {
       add_groups(problem);
     } else {
@@ -101,58 +122,13 @@ class Planner {
            problem.x.columns <= 32 * device::kMaxThreads;
   }
 
-  // The widest pack that a tuned kernel may use; 0 if it needs what only the general kernel does.
-  static int tuned_width(const problem::Quantize& problem, Family family) {
-    const problem::Source& x = problem.x;
-    const Scheme& scheme = problem.scheme;
-    if (x.channel_scale || scheme.zero_point) return 0;
-    if (family == Family::partials) return aligned_width(x.values, x.rows, x.columns, 8 * size_of(x.dtype));
-    if (problem.amax_only || !problem.saturate) return 0;
-    if (family == Family::given_amax && problem.amax.dtype != DType::fp32) return 0;
-    if (scheme.scale_format == ScaleFormat::e4m3 && !scheme.two_level()) return 0;
-    // The short division by code_max could round a subnormal quotient wrongly in these cases.
-    const float code_max = formats::code_max(scheme);
-    if (code_max != std::floor(code_max) || (scheme.two_level() && scheme.amax_limit)) return 0;
-    const bool given = problem.is_static() || family == Family::given_amax;
-    if (given && problem.blocks.kind != BlockKind::tensor) return 0;
-    return input_of(problem) == Input::ragged ? 8 : common_width(problem);
-  }
-
-  static int common_width(const problem::Quantize& problem) {
-    const problem::Source& x = problem.x;
-    int width = aligned_width(problem.codes, x.rows, x.columns, formats::code_bits(problem.scheme.format));
-    for (const problem::Matrix& values : {x.values, x.residual, x.y, problem::Matrix{x.weight.data}})
-      width = std::min(width, aligned_width(values, x.rows, x.columns, 8 * size_of(x.dtype)));
-    return width;
-  }
-
-  static Input input_of(const problem::Quantize& problem) {
-    const problem::Source& x = problem.x;
-    if (x.prologue == Prologue::none) return common_width(problem) < 8 ? Input::ragged : Input::aligned;
-    if (x.prologue == Prologue::gate) return Input::gated;
-    if (problem.is_static() || x.keeps_y || x.weight.dtype != x.dtype || x.weight_offset != 0)
-      return Input::aligned;
-    return x.adds_residual ? Input::norm_with_residual : Input::norm;
-  }
-
   Step start(const problem::Quantize& problem, Family family, int width, int packs) const {
     return start(problem, family, width, packs, choices_);
   }
 
   Step start(const problem::Quantize& problem, Family family, int width, int packs,
              const Choices& choices) const {
-    Instance wish{family, width, packs, problem.x.dtype};
-    if (family != Family::partials) {
-      wish.input = input_of(problem);
-      wish.format = problem.scheme.format;
-      wish.scale_format = problem.scheme.scale_format;
-      if (problem.blocks.kind == BlockKind::group) wish.group = problem.scheme.block.columns;
-      wish.flat = problem.x.rows == 1 && problem.x.num_rows == nullptr &&
-                  !formats::is_tiled(problem.scale_grid.layout) &&
-                  (problem.scheme.pow2 == Pow2::none || wish.scale_format != ScaleFormat::fp32);
-    }
-    const bool compiled = !wish.needs_fnuz() || facts_.native_fp8 == Format::e4m3fnuz;
-    Step step{select(wish, compiled ? tuned_width(problem, family) : 0, choices), 0, quantize_args(problem)};
+    Step step{kernel_for(problem, {family, width, packs}, facts_, choices), 0, quantize_args(problem)};
     step.args.partials = partials_;
     step.args.partial_count = partial_count_;
     return step;
@@ -166,16 +142,50 @@ class Planner {
     plan_.add(step);
   }
 
-  void add_groups(const problem::Quantize& problem) {
-    Step step = start(problem, Family::groups, pack_width(problem), 1);
+  // That share the scale of a group or a row, where each has `width` values.
+  static uint32_t lanes_for(const problem::Quantize& problem, int width) {
     const bool grouped = problem.blocks.kind == BlockKind::group;
     const int64_t span = grouped ? problem.scheme.block.columns : problem.x.columns;
-    const uint32_t lanes =
-        std::bit_ceil(static_cast<uint32_t>(ceil_div(span, kInstances[step.instance].width)));
+    return std::bit_ceil(static_cast<uint32_t>(ceil_div(span, width)));
+  }
+
+  void add_by_lanes(Step step, const problem::Quantize& problem, uint32_t lanes, uint32_t threads) {
     step.args.lanes_log2 = std::countr_zero(lanes);
-    step.threads = block_threads(256, facts_, choices_);
+    step.threads = threads;
     spread(step, problem.x.rows, int64_t{problem.scale_grid.columns} * lanes);
     add_with_padding(step);
+  }
+
+  void add_groups(const problem::Quantize& problem) {
+    const Step step = start(problem, Family::groups, pack_width(problem), 1);
+    add_by_lanes(step, problem, lanes_for(problem, kInstances[step.instance].width),
+                 block_threads(256, facts_, choices_));
+  }
+
+  void add_searched(const problem::Quantize& problem) {
+    add_by_lanes(start(problem, Family::searched, problem::kErrorRun, 1), problem,
+                 std::min(lanes_for(problem, problem::kErrorRun), problem::kErrorSums),
+                 kernels::kSearchThreads);
+  }
+
+  bool try_transposed(const problem::Quantize& problem) {
+    constexpr int64_t kTile = formats::kTileSize;
+    const problem::Source& x = problem.x;
+    if (x.num_rows != nullptr || problem.importance.values || problem.has_block_amax() ||
+        problem.scheme.block.columns > kTile || elements(problem) == 0)
+      return false;
+    Step step = start(problem, Family::transposed, 8, 8);
+    if (kInstances[step.instance].family != Family::transposed) return false;
+    const bool by_row = problem.blocks.kind == BlockKind::token;
+    const int64_t across = ceil_div(x.columns, kTile);
+    const int64_t teams = by_row ? across : kTile / kernels::kTransposedRows;
+    step.threads = block_threads(std::min<int64_t>(32 * teams, kernels::kTransposedThreads), facts_, {});
+    step.args.lanes_log2 = std::countr_zero(lanes_for(problem, 8));
+    step.args.slots_per_row = formats::IndexDivisor(by_row ? 1 : across);
+    step.args.grid.blocks =
+        by_row ? ceil_div(x.rows, kernels::kTransposedRows) : ceil_div(x.rows, kTile) * across;
+    add_with_padding(step);
+    return true;
   }
 
   // Adds a kernel with a block of threads for each `size` elements, unless it cannot take that many.
@@ -204,6 +214,19 @@ class Planner {
     if (try_regions(start(problem, Family::rows, few && columns <= 2048 ? 8 : 16, 1), columns, rows)) return;
     if (try_regions(start(problem, Family::rows, 8, 4, {.general = choices_.general}), columns, rows)) return;
     try_regions(start(problem, Family::rows, 8, 1, {.general = true}), columns, rows);
+  }
+
+  bool try_short_normalized(const problem::Quantize& problem) {
+    if (problem.x.columns > kernels::kShortRow || choices_.whole_rows) return false;
+    Step step = start(problem, Family::short_normalized, 8, 2);
+    if (kInstances[step.instance].family != Family::short_normalized) return false;
+    const uint32_t lanes = std::bit_ceil(static_cast<uint32_t>(ceil_div(problem.x.columns, 16)));
+    step.args.lanes_log2 = std::countr_zero(std::min(lanes_for(problem, 16), lanes));
+    step.args.slots_per_row = formats::IndexDivisor(lanes);
+    step.threads = block_threads(256, facts_, choices_);
+    step.args.grid.blocks = ceil_div(int64_t{problem.x.rows} * lanes, step.threads);
+    plan_.add(step);
+    return true;
   }
 
   // The block's size sets the order of the sum, so it follows from the row's length alone.
@@ -259,15 +282,11 @@ class Planner {
   // A problem with one scale and no elements, for a kernel that only writes that scale.
   static problem::Quantize scale_alone() { return {.x = {.rows = 1}}; }
 
-  // A global scale is a per-tensor fp32 scale, for codes that reach 448 times as far.
+  // A global scale is a per-tensor fp32 scale, for codes that reach as far as the block scales take them.
   void add_global_scale(const problem::Quantize& problem) {
-    if (!problem.amax) {
-      problem::Quantize values = problem;
-      values.codes = {};
-      add_partials(flattened(values));
-    }
+    if (!problem.amax) add_partials(values_alone(problem));
     problem::Quantize global = scale_alone();
-    global.scheme.code_max = 448 * formats::code_max(problem.scheme);
+    global.scheme.code_max = problem.largest_block_scale() * formats::code_max(problem.scheme);
     global.scheme.amax_limit = problem.scheme.amax_limit;
     global.amax = problem.amax;
     global.out.scale = problem.out.global_scale;

@@ -65,20 +65,23 @@ kernels::Padding padding_of(const formats::ScaleGrid& grid) {
 }  // namespace
 
 kernels::QuantizeArgs quantize_args(const problem::Quantize& problem) {
-  return {.codes = problem.codes,
-          .rule = scale_rule(problem),
-          .scale_grid = problem.scale_grid,
-          .scale_value = problem.scale_value.value_or(1),
-          .out_scale = problem.out.scale,
-          .out_global_scale = problem.out.global_scale,
-          .given_scale = problem.given.scale,
-          .given_global_scale = problem.given.global_scale,
-          .x = problem.x,
-          .out_zero_point = problem.out.zero_point,
-          .given_zero_point = problem.given.zero_point,
-          .amax = problem.amax,
-          .blocks = problem.blocks,
-          .padding = problem.out.scale ? padding_of(problem.scale_grid) : kernels::Padding{}};
+  return {
+      .codes = problem.codes,
+      .rule = scale_rule(problem),
+      .scale_grid = problem.scale_grid,
+      .scale_value = problem.scale_value.value_or(1),
+      .out_scale = problem.out.scale,
+      .out_global_scale = problem.out.global_scale,
+      .given_scale = problem.given.scale,
+      .given_global_scale = problem.given.global_scale,
+      .x = problem.x,
+      .out_zero_point = problem.out.zero_point,
+      .given_zero_point = problem.given.zero_point,
+      .amax = problem.amax,
+      .blocks = problem.blocks,
+      .padding = problem.out.scale && !problem.scatter ? padding_of(problem.scale_grid) : kernels::Padding{},
+      .scatter = problem.scatter,
+      .importance = problem.importance};
 }
 
 }  // namespace narrowcast::plan

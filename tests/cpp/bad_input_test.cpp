@@ -103,7 +103,7 @@ TEST_P(BadCall, Input) {
   x.dtype = DType::int32;
   EXPECT_THAT(refused(), HasSubstr("x is int32; it must be fp32, fp16 or bf16"));
   x = good;
-  x.strides = {1, 4};
+  x.strides = {2, 8};
   EXPECT_THAT(refused(), HasSubstr("last stride must be 1"));
   x = good;
   x.data = at(1);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "api/geometry.hpp"
 #include "narrowcast/formats/scalar.hpp"
 #include "tests/cpp/stored.hpp"
 
@@ -33,8 +34,26 @@ class Call {
     return value ? input(Values::of(dtype, {*value}), {.shape = {1}}) : TensorView{};
   }
 
+  std::optional<RowSlots> slots() {
+    if (!call_.slots) return std::nullopt;
+    Bytes bytes;
+    for (const int64_t slot : *call_.slots) {
+      for (int i = 0; i < (call_.narrow_slots ? 4 : 8); ++i) bytes.push_back(slot >> (8 * i));
+    }
+    const void* data = inputs_.emplace_back(device_, bytes).data();
+    if (call_.narrow_slots) return RowSlots(static_cast<const int32_t*>(data), {call_.shape[0]});
+    return RowSlots(static_cast<const int64_t*>(data), {call_.shape[0]});
+  }
+
   Rows x() const {
     Dims shape = call_.shape;
+    if (call_.transposed) {
+      const int64_t size = size_of(call_.x.dtype);
+      Bytes bytes(call_.x.bytes.size());
+      for (int64_t i = 0; i < element_count(shape); ++i)
+        std::memcpy(&bytes[(i % shape[1] * shape[0] + i / shape[1]) * size], &call_.x.bytes[i * size], size);
+      return {device_, call_.x.dtype, {shape[1], shape[0]}, call_.x_placement, &bytes};
+    }
     if (call_.gate) shape.back() *= 2;
     return {device_, call_.x.dtype, shape, call_.x_placement, &call_.x.bytes};
   }
@@ -110,6 +129,9 @@ std::ostream& operator<<(std::ostream& stream, const Case& call) {
   flag(call.amax.dtype != DType::none, " amax");
   flag(call.channel_scale.dtype != DType::none, " channel_scale");
   flag(call.num_rows.has_value(), " num_rows");
+  flag(call.importance.dtype != DType::none, " importance");
+  flag(call.transposed, " transposed");
+  flag(call.slots.has_value(), " rows");
   flag(call.gate.has_value(), " gate");
   flag(call.norm_weight.dtype != DType::none, " norm");
   flag(call.residual.dtype != DType::none, " residual");
@@ -141,7 +163,11 @@ Result run_quantize(Device device, const Case& call) {
   require(validate(call.shape, call.scheme));
   Call owner(device, call);
   const Rows x = owner.x();
-  const Stored q(device, {call.scheme, call.shape}, call.code_placement, true);
+  Dims out_shape = call.shape;
+  if (call.slots) out_shape[0] = call.slot_count;
+  const Stored q(device, {call.scheme, out_shape}, call.code_placement, true);
+  const int64_t columns = call.shape.back();
+  const bool for_each_matrix = std::ssize(call.importance.bytes) > columns * size_of(call.importance.dtype);
   const Scheme amax_scheme{.block = call.scheme.two_level() ? Block::tensor() : call.scheme.block};
   const QuantizeOptions options{
       .scale = owner.input(call.scale, q.layout().scale),
@@ -149,8 +175,11 @@ Result run_quantize(Device device, const Case& call) {
       .global_scale = owner.scalar(DType::fp32, call.global_scale),
       .scale_value = call.scale_value,
       .amax = owner.input(call.amax, quantized_layout(call.shape, amax_scheme).scale),
-      .channel_scale = owner.input(call.channel_scale, {.shape = {call.shape.back()}}),
+      .channel_scale = owner.input(call.channel_scale, {.shape = {columns}}),
       .num_rows = owner.scalar(DType::int32, call.num_rows),
+      .importance = owner.input(call.importance,
+                                {.shape = for_each_matrix ? Dims{call.shape[0], columns} : Dims{columns}}),
+      .rows = owner.slots(),
   };
   if (call.gate || call.norm_weight.dtype != DType::none)
     return run_fused(device, call, owner, x.view(), q, options);
@@ -160,7 +189,7 @@ Result run_quantize(Device device, const Case& call) {
         {.format = format_of(call.x.dtype)}, call.shape, x.view(), owner.scalar(DType::fp32, call.x_scale)};
     require(quantize(context, fp8, q.view(), options));
   } else {
-    require(quantize(context, x.view(), q.view(), options));
+    require(quantize(context, call.transposed ? api::transposed(x.view()) : x.view(), q.view(), options));
   }
   return q.read();
 }

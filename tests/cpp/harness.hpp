@@ -53,6 +53,13 @@ struct Case {
   Values channel_scale{};
   std::optional<int32_t> num_rows{};
   plan::Choices choices{};
+  Values importance{};      // [K], or a row for each matrix
+  bool transposed = false;  // how a matrix x lies; its bytes above are still row by row
+
+  // For `rows=`: a slot for each index of the first dimension, in an output of `slot_count`.
+  std::optional<std::vector<int64_t>> slots{};
+  int64_t slot_count = 0;
+  bool narrow_slots = false;
 
   // For a fused call, where `shape` is that of y.
   std::optional<Activation> gate{};

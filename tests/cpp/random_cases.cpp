@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scalar.hpp"
@@ -141,6 +142,27 @@ Case Random::call() {
   call.choices = choices();
   add_options(call);
   return call;
+}
+
+void Random::add_importance(Case& call) {
+  const bool for_each_matrix = call.shape.rank() == 3 && one_in(2);
+  const DType dtype = pick({DType::fp32, DType::fp32, DType::bf16, DType::fp16});
+  std::vector<float> weights = floats_of(
+      dtype, values(dtype, call.shape.back() * (for_each_matrix ? call.shape[0] : 1), one_in(4)).bytes);
+  for (float& weight : weights) weight = one_in(500) ? weight : std::abs(weight);
+  call.importance = Values::of(dtype, weights);
+}
+
+void Random::add_slots(Case& call) {
+  call.slot_count = between(0, 2 * call.shape[0] + 1);
+  call.narrow_slots = one_in(2);
+  std::vector<int64_t> slots(call.slot_count + call.shape[0]);
+  std::iota(slots.begin(), slots.end(), -call.shape[0] / 2);
+  std::ranges::shuffle(slots, engine_);
+  slots.resize(call.shape[0]);
+  // Its low half alone would be in range.
+  if (!call.narrow_slots && !slots.empty() && one_in(4)) slots[0] += int64_t{1} << 32;
+  call.slots = slots;
 }
 
 Result Random::quantized(const Scheme& scheme, const Dims& shape) {

@@ -33,6 +33,8 @@ class Random {
   Placement placement();
   plan::Choices choices();
   Case call();
+  void add_importance(Case& call);
+  void add_slots(Case& call);
 
   // Codes and scales that no quantizer need ever produce.
   Result quantized(const Scheme& scheme, const Dims& shape);

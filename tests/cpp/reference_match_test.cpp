@@ -70,23 +70,42 @@ class MatchesReference : public OnDevice {
                     .packs = kernel.packs,
                     .launched = &launched};
     if (kernel.scale_format == ScaleFormat::e8m0) call.scheme.pow2 = Pow2::up;
-    if (kernel.family == Family::given_scale) call.scale = Values::of(DType::fp32, {0.01F});
+    call.scheme.zero_point = kernel.output == kernels::Output::zero_points;
+    if (call.scheme.zero_point && kernel.family == Family::partials) call.scheme.format = Format::int8;
+    if (kernel.family == Family::given_scale) {
+      call.scale = Values::of(DType::fp32, {0.01F});
+      if (call.scheme.zero_point) call.zero_point = Values::of(DType::int32, {-3});
+    }
+    const bool norm = kernel.family == Family::normalized || kernel.family == Family::short_normalized;
     if (kernel.family == Family::rows || kernel.family == Family::row_slices) {
       call.scheme.block = Block::token();
       call.shape = {2, 2064};
     }
-    if (kernel.family == Family::groups || kernel.family == Family::dequantize) {
+    if (kernel.family == Family::groups || kernel.family == Family::searched ||
+        kernel.family == Family::dequantize) {
       call.scheme.block = Block::group(kernel.group != 0 ? kernel.group : 64);
     }
     // A gap after each row keeps the tensor from being taken as one long row.
     call.x_placement.gap = 16;
     if (kernel.flat) call.shape = {3120};
     if (kernel.input == kernels::Input::ragged) call.shape = {9, 1041};
-    if (kernel.family == Family::normalized)
-      call.scheme.block = kernel.group == 0 ? Block::token() : Block::group(kernel.group);
+    if (norm) call.scheme.block = kernel.group == 0 ? Block::token() : Block::group(kernel.group);
+    if (kernel.family == Family::short_normalized) call.shape = {37, 8 * random.between(1, 32)};
+    if (kernel.family == Family::transposed) {
+      call.scheme.block = random.pick({Block::token(), Block::group(32), Block::tile()});
+      call.shape = {136, 144};
+      call.transposed = true;
+    }
+    if (kernel.family == Family::searched) random.add_importance(call);
+    if (kernel.input == kernels::Input::smoothed)
+      call.channel_scale = random.values(random.pick({DType::fp32, DType::bf16}), call.shape.back(), false);
+    if (kernel.output == kernels::Output::scattered) {
+      random.add_slots(call);
+      if (call.scheme.two_level()) call.global_scale = 0.01F;
+    }
     if (kernel.family == Family::tiles) {
       call.scheme.block = Block::tile();
-      call.shape = {130, 144};
+      call.shape = {130, kernel.input == kernels::Input::ragged ? 269 : 144};
     }
     const DType dtype = kernel.general() ? DType::bf16 : kernel.dtype;
     if (kernel.family == Family::dequantize)
@@ -98,11 +117,10 @@ class MatchesReference : public OnDevice {
     const bool gated = kernel.input == kernels::Input::gated;
     call.x = random.values(dtype, element_count(call.shape) * (gated ? 2 : 1), random.one_in(2));
     if (gated) call.gate = Activation::silu;
-    if (kernel.family == Family::normalized)
-      call.norm_weight = random.values(dtype, call.shape.back(), false);
+    if (norm) call.norm_weight = random.values(dtype, call.shape.back(), false);
     if (kernel.input == kernels::Input::norm_with_residual)
       call.residual = random.values(dtype, element_count(call.shape), false);
-    if (gated || kernel.family == Family::normalized) {
+    if (gated || norm) {
       if (call.scheme.two_level()) call.global_scale = 0.01F;
       return quantizes_its_y(device(), call);
     }
@@ -184,6 +202,54 @@ TEST_P(MatchesReference, OnRowsOfEveryPhaseAndEnd) {
 TEST_P(MatchesReference, QuantizingRandomCalls) {
   for (int index = 0; index < 1500; ++index)
     ASSERT_TRUE(quantizes(seeded(index).call())) << ", case " << index;
+}
+
+TEST_P(MatchesReference, SearchingRandomCalls) {
+  for (int index = 0; index < 400; ++index) {
+    Random random = seeded(index);
+    Case call = random.call();
+    const bool given =
+        call.scale.dtype != DType::none || (call.amax.dtype != DType::none && !call.scheme.two_level());
+    if (call.scheme.block.rows != 1 || given || element_count(call.shape) > 5000) continue;
+    random.add_importance(call);
+    ASSERT_TRUE(quantizes(call)) << ", case " << index;
+  }
+}
+
+TEST_P(MatchesReference, ScatteringRandomCalls) {
+  for (int index = 0; index < 600; ++index) {
+    Random random = seeded(index);
+    Case call = random.call();
+    const bool is_static = call.scale.dtype != DType::none || call.scale_value;
+    if (call.shape.rank() == 1 || call.scheme.block == Block::tile() ||
+        is_static != (call.scheme.block == Block::tensor()) ||
+        (call.scheme.two_level() && !call.global_scale))
+      continue;
+    random.add_slots(call);
+    ASSERT_TRUE(quantizes(call)) << ", case " << index;
+  }
+}
+
+TEST_P(MatchesReference, OnTransposedMatrices) {
+  for (int index = 0; index < 300; ++index) {
+    Random random = seeded(index);
+    Case call = random.call();
+    if (index % 2 == 0) {
+      // Most random calls miss the tuned kernel.
+      call = {presets::all()[index / 2 % presets::all().size()].scheme,
+              {8 * random.between(1, 20), 8 * random.between(1, 36)}};
+      if (call.scheme.block == Block::token() && random.one_in(2))
+        call.shape = {24, random.pick({2184, 4096, 8328})};
+      if (call.scheme.block == Block::tensor() && random.one_in(2)) call.scale_value = 0.02F;
+      call.x =
+          random.values(random.pick({DType::bf16, DType::fp16}), element_count(call.shape), random.one_in(2));
+    }
+    if (call.shape.rank() != 2 || call.x_scale) continue;
+    const Result expected = run_quantize(kCpu, call);
+    call.transposed = true;
+    ASSERT_TRUE(same_bytes(run_quantize(kCpu, call), expected)) << " for " << call;
+    ASSERT_TRUE(same_bytes(run_quantize(device(), call), expected)) << " for " << call << ", case " << index;
+  }
 }
 
 TEST_P(MatchesReference, MeasuringRandomCalls) {

@@ -90,49 +90,79 @@ def _power_of_two(scheme, amax, code_max, least, most):
     return F32(2.0 ** min(max(exponent, _ceil_log2(least)), _floor_log2(most)))
 
 
-@np.errstate(all="ignore")
-def quantize(x, scheme):
-    """Returns the codes (one to a byte), scales, zero points, global scale, and the values they all mean."""
+def _block(part, scheme, global_scale, factor):
+    """Its codes, scale, zero point and values, by the scale of its extremes times `factor`. None for NaN."""
     _, low, high, _ = FORMATS[scheme.format]
     scale_type, least = SCALES[scheme.scale_format]
-    least = F32(scheme.min_scale or least)
-    most = F32(ml_dtypes.finfo(scale_type).max)
-    code_max = F32(scheme.code_max or (15 if scheme.format == "hif8" else high))
-    limit = F32(scheme.amax_limit or np.inf)
+    least, most = F32(scheme.min_scale or least), F32(ml_dtypes.finfo(scale_type).max)
+    a, b = part.min(initial=0) * F32(factor), part.max(initial=0) * F32(factor)
+    if not np.isfinite([a, b, global_scale, b - a if scheme.zero_point else 0]).all():
+        return None
+    amax = min(max(-a, b), F32(scheme.amax_limit or np.inf))
+    if scheme.zero_point:
+        scale = max((b - a) / F32(high - low), least)
+    elif scheme.pow2:
+        scale = _power_of_two(scheme, abs(amax), _code_max(scheme), least, most)
+    else:
+        scale = max(amax / _code_max(scheme) / global_scale, least)
+    scale = np.asarray(min(scale, most)).astype(scale_type).astype(F32)
 
+    quotients, zero = part / (scale * global_scale), 0
+    if scheme.zero_point:
+        zero = int(np.clip(np.rint(F32(low) - a / scale), low, high))
+        quotients = np.rint(quotients) + F32(zero)
+    codes = encode(scheme.format, np.trunc(quotients) if scheme.rounding == "toward_zero" else quotients)
+    return codes, scale, zero, (decode(scheme.format, codes) - F32(zero)) * (scale * global_scale)
+
+
+def _code_max(scheme):
+    return F32(scheme.code_max or (15 if scheme.format == "hif8" else FORMATS[scheme.format][2]))
+
+
+def weighted_error(values, x, importance):
+    terms = ((values - x) * (values - x) * importance).ravel()
+    sums = np.zeros(32, F32)
+    for runs in np.pad(terms, (0, -len(terms) % 256)).reshape(-1, 32, 8):
+        for column in runs.T:
+            sums += column
+    while len(sums) > 1:
+        sums = sums[0::2] + sums[1::2]
+    return sums[0]
+
+
+def _searched_block(part, scheme, global_scale, importance):
+    best = _block(part, scheme, global_scale, 1)
+    if best is None or not (np.isfinite(importance) & (importance >= 0)).all():
+        return best
+    least = weighted_error(best[3], part, importance)
+    for factor in np.arange(31, 8, -1) / 32 if scheme.format.startswith("int") else np.arange(8, 33) / 16:
+        tried = _block(part, scheme, global_scale, factor)
+        if tried is not None and (error := weighted_error(tried[3], part, importance)) < least:
+            best, least = tried, error
+    return best
+
+
+@np.errstate(all="ignore")
+def quantize(x, scheme, importance=None):
+    """Returns the codes (one to a byte), scales, zero points, global scale, and the values they all mean."""
     global_scale = F32(1)
     if scheme.scale_format == "e4m3" and scheme.pow2 is None:
-        tensor_amax = min(np.abs(x).max(initial=0), limit)
-        global_scale = (
-            max(tensor_amax / (448 * code_max), F32(2.0**-126)) if np.isfinite(x).all() else F32(np.nan)
-        )
+        tensor_amax = min(np.abs(x).max(initial=0), F32(scheme.amax_limit or np.inf))
+        reach = (448 if importance is None else 224) * _code_max(scheme)
+        global_scale = max(tensor_amax / reach, F32(2.0**-126)) if np.isfinite(x).all() else F32(np.nan)
 
     grid, indices = blocks(x.shape, scheme.block)
     codes, values = np.zeros(x.shape, np.uint8), np.full(x.shape, np.nan, F32)
     scales, zeros = np.full(len(indices), np.nan, F32), np.zeros(len(indices), np.int32)
     for i, index in enumerate(indices):
-        part = x[index]
-        a, b = part.min(initial=0), part.max(initial=0)
-        if not np.isfinite(part).all() or np.isnan(global_scale) or (scheme.zero_point and np.isinf(b - a)):
-            continue
-        amax = min(max(-a, b), limit)
-        if scheme.zero_point:
-            scale = max((b - a) / F32(high - low), least)
-        elif scheme.pow2:
-            scale = _power_of_two(scheme, abs(amax), code_max, least, most)
+        if importance is None:
+            block = _block(x[index], scheme, global_scale, 1)
         else:
-            scale = max(amax / code_max / global_scale, least)
-        scales[i] = np.asarray(min(scale, most)).astype(scale_type).astype(F32)
-
-        quotients = part / (scales[i] * global_scale)
-        if scheme.zero_point:
-            zeros[i] = np.clip(np.rint(F32(low) - a / scales[i]), low, high)
-            quotients = np.rint(quotients) + F32(zeros[i])
-        codes[index] = encode(
-            scheme.format, np.trunc(quotients) if scheme.rounding == "toward_zero" else quotients
-        )
-        product = (decode(scheme.format, codes[index]) - F32(zeros[i])) * (scales[i] * global_scale)
-        values[index] = np.clip(product, np.finfo(F32).min, np.finfo(F32).max)
+            weights = np.broadcast_to(importance[..., None, :], x.shape)[index]
+            block = _searched_block(x[index], scheme, global_scale, weights)
+        if block is not None:
+            codes[index], scales[i], zeros[i], product = block
+            values[index] = np.clip(product, np.finfo(F32).min, np.finfo(F32).max)
     return codes, scales.reshape(grid), zeros.reshape(grid), global_scale, values
 
 

@@ -17,6 +17,10 @@ def test_a_scheme_is_a_frozen_value():
     scheme = nc.scheme("fp8_group128", scale_layout="column_major")
     assert {scheme: 1}[nc.Scheme("e4m3", [1, 128], scale_layout="column_major")] == 1
     assert dataclasses.replace(scheme, scale_layout="row_major") == nc.PRESETS["fp8_group128"]
+    assert [name for name, of in nc.PRESETS.items() if of.zero_point] == [
+        "int4_group128_zp",
+        "int4_group32_zp",
+    ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         scheme.format = "int8"
 

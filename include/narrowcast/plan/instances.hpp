@@ -11,6 +11,7 @@ namespace narrowcast::plan {
 using kernels::Family;
 using kernels::Input;
 using kernels::Instance;
+using kernels::Output;
 
 // In the order of Family.
 template <class Add>
@@ -27,6 +28,7 @@ constexpr void for_each_instance(Add add) {
     int packs;
     bool flat = false;
     Input input = Input::aligned;
+    Output output = Output::plain;
   };
   constexpr Types fp8{Format::e4m3};
   constexpr Types fnuz{Format::e4m3fnuz};
@@ -42,7 +44,7 @@ constexpr void for_each_instance(Add add) {
                             std::initializer_list<DType> dtypes = {DType::bf16, DType::fp16}) {
     for (const DType dtype : dtypes) {
       for (const auto& [format, scale_format, group] : types) {
-        for (const auto& [width, packs, flat, input] : work)
+        for (const auto& [width, packs, flat, input, output] : work)
           add(Instance{.family = family,
                        .width = width,
                        .packs = packs,
@@ -51,7 +53,8 @@ constexpr void for_each_instance(Add add) {
                        .scale_format = scale_format,
                        .group = group,
                        .flat = flat,
-                       .input = input});
+                       .input = input,
+                       .output = output});
       }
     }
   };
@@ -63,7 +66,8 @@ constexpr void for_each_instance(Add add) {
   tuned(Family::groups,
         {fp8.in_groups_of(128), fnuz.in_groups_of(128), int8.in_groups_of(128), mxfp8.in_groups_of(32)},
         {{.width = 8, .packs = 1}, {.width = 8, .packs = 1, .flat = true}});
-  tuned(Family::groups, {int4.in_groups_of(128), nvfp4.in_groups_of(16), mxfp4.in_groups_of(32)},
+  tuned(Family::groups,
+        {int4.in_groups_of(128), int4.in_groups_of(32), nvfp4.in_groups_of(16), mxfp4.in_groups_of(32)},
         {{.width = 8, .packs = 1},
          {.width = 16, .packs = 1},
          {.width = 8, .packs = 1, .flat = true},
@@ -77,6 +81,16 @@ constexpr void for_each_instance(Add add) {
         {{.width = 8, .packs = 1, .input = Input::ragged}, {.width = 8, .packs = 1, .input = Input::gated}});
   tuned(Family::groups, small_groups, {{.width = 8, .packs = 1, .input = Input::gated}});
   tuned(Family::groups, groups_of_128, {{.width = 8, .packs = 1}}, {DType::fp32});
+  tuned(Family::groups, {int8, int4},
+        {{.width = 8, .packs = 1, .output = Output::zero_points},
+         {.width = 16, .packs = 1, .output = Output::zero_points}});
+  tuned(Family::groups, {int4.in_groups_of(128), int4.in_groups_of(32)},
+        {{.width = 16, .packs = 1, .flat = true, .output = Output::zero_points}});
+  const std::initializer_list<Work> smoothed_or_scattered{
+      {.width = 8, .packs = 1, .input = Input::smoothed},
+      {.width = 8, .packs = 1, .output = Output::scattered}};
+  tuned(Family::groups, {fp8, fnuz, int8}, smoothed_or_scattered);
+  tuned(Family::groups, {nvfp4, mxfp4}, {{.width = 8, .packs = 1, .output = Output::scattered}});
   general(Family::rows);
   tuned(Family::rows, {fp8, fnuz, int8},
         {{.width = 8, .packs = 2, .input = Input::ragged},
@@ -88,10 +102,17 @@ constexpr void for_each_instance(Add add) {
          {.width = 8, .packs = 2},
          {.width = 8, .packs = 4},
          {.width = 16, .packs = 1}});
+  tuned(Family::rows, {int8, int4},
+        {{.width = 8, .packs = 2, .output = Output::zero_points},
+         {.width = 8, .packs = 4, .output = Output::zero_points}});
+  tuned(Family::rows, {fp8, fnuz, int8},
+        {{.width = 8, .packs = 2, .input = Input::smoothed},
+         {.width = 8, .packs = 2, .output = Output::scattered}});
   tuned(Family::row_slices, {fp8, fnuz, int8},
         {{.width = 8, .packs = 2}, {.width = 8, .packs = 4}, {.width = 8, .packs = 8}});
   general(Family::tiles);
-  tuned(Family::tiles, {fp8, fnuz}, {{.width = 16, .packs = 2}});
+  tuned(Family::tiles, {fp8, fnuz},
+        {{.width = 16, .packs = 2}, {.width = 8, .packs = 4, .input = Input::ragged}});
   general(Family::normalized);
   const std::initializer_list<Work> norms{{.width = 8, .packs = 2},
                                           {.width = 8, .packs = 2, .input = Input::norm},
@@ -100,7 +121,17 @@ constexpr void for_each_instance(Add add) {
   tuned(Family::normalized, {fp8.in_groups_of(128), fnuz.in_groups_of(128)}, norms);
   tuned(Family::normalized, {int8.in_groups_of(128)}, {{.width = 8, .packs = 2}});
   tuned(Family::normalized, small_groups, {{.width = 8, .packs = 2}});
+  const std::initializer_list<Types> by_row_or_128{fp8, fnuz, int8, fp8.in_groups_of(128),
+                                                   fnuz.in_groups_of(128)};
+  tuned(Family::normalized, by_row_or_128, {{.width = 8, .packs = 2, .input = Input::ragged}});
+  tuned(Family::normalized, by_row_or_128, {{.width = 8, .packs = 2}}, {DType::fp32});
+  tuned(Family::short_normalized, {fp8, fnuz, int8},
+        {{.width = 8, .packs = 2}, {.width = 8, .packs = 2, .input = Input::norm}});
+  tuned(Family::transposed, {fp8, fnuz, int8, int4, nvfp4, mxfp4, mxfp8}, {{.width = 8, .packs = 8}});
+  general(Family::searched);
   general(Family::given_scale);
+  tuned(Family::given_scale, {fp8, fnuz, int8}, smoothed_or_scattered);
+  tuned(Family::given_scale, {int8}, {{.width = 8, .packs = 1, .output = Output::zero_points}});
   tuned(Family::given_scale, {fp8, fnuz, int8},
         {{.width = 8, .packs = 1},
          {.width = 8, .packs = 1, .flat = true},
@@ -109,16 +140,22 @@ constexpr void for_each_instance(Add add) {
   general(Family::given_amax);
   tuned(Family::given_amax, {fp8, fnuz, int8},
         {{.width = 8, .packs = 1}, {.width = 8, .packs = 1, .flat = true}, {.width = 16, .packs = 1}});
+  tuned(Family::given_amax, {int8}, {{.width = 16, .packs = 1, .output = Output::zero_points}});
   general(Family::partials);
-  tuned(Family::partials, {fp8},
-        {{.width = 8, .packs = 1},
-         {.width = 8, .packs = 2},
-         {.width = 8, .packs = 4}});  // of these types, only the values' matters
+  tuned(
+      Family::partials, {fp8},
+      {{.width = 8, .packs = 1},
+       {.width = 8, .packs = 2},
+       {.width = 8, .packs = 4},
+       {.width = 8, .packs = 4, .output = Output::zero_points}});  // of these types, only the values' matters
   general(Family::dequantize);
   tuned(Family::dequantize, {fp8, int8, int4, hif8, nvfp4, mxfp4, mxfp8},
         {{.width = 8, .packs = 1}, {.width = 8, .packs = 2}});
   tuned(Family::dequantize, {fp8, int8, int4, hif8, nvfp4, mxfp4, mxfp8},
         {{.width = 4, .packs = 1}, {.width = 4, .packs = 2}}, {DType::fp32});
+  tuned(Family::dequantize, {int8, int4}, {{.width = 8, .packs = 2, .output = Output::zero_points}});
+  tuned(Family::dequantize, {int8, int4}, {{.width = 4, .packs = 2, .output = Output::zero_points}},
+        {DType::fp32});
   general(Family::copy_scales, 1);
   general(Family::fnuz_codes);
 }

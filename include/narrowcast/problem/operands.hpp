@@ -47,6 +47,7 @@ struct Source {
   Activation activation = Activation::identity;
   bool keeps_y = false;
   bool adds_residual = false;
+  bool transposed = false;  // then each row of `values` holds a column
   Array channel_scale{};
   Array scale{};  // with `global_scale`, what FP8 values are multiplied by
   Array global_scale{};
@@ -58,7 +59,8 @@ struct Source {
   Matrix y{};
   SwiGlu swiglu{};
 
-  NC_INLINE constexpr const std::byte* at(formats::Cell cell) const {
+  NC_INLINE constexpr std::byte* at(formats::Cell cell) const {
+    if (transposed) return values.at(cell.column, uint64_t{cell.row} * size_of(dtype));
     return values.at(cell.row, uint64_t{cell.column} * size_of(dtype));
   }
 };

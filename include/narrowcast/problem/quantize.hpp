@@ -6,6 +6,8 @@
 
 #include "narrowcast/formats/scale_grid.hpp"
 #include "narrowcast/problem/operands.hpp"
+#include "narrowcast/problem/scatter.hpp"
+#include "narrowcast/problem/search.hpp"
 #include "narrowcast/scheme.hpp"
 
 namespace narrowcast::problem {
@@ -21,10 +23,15 @@ struct Quantize {
   Scales given{};
   std::optional<float> scale_value{};
   Array amax{};
+  Importance importance{};
+  Scatter scatter{};  // with it, `scale_grid` is the output's
   bool saturate = true;
   bool amax_only = false;  // each block's amax is stored as its scale
 
   constexpr bool is_static() const { return given.scale || scale_value; }
+
+  // What a computed global scale aims the tensor's amax at. A search needs room to try larger scales.
+  constexpr float largest_block_scale() const { return importance.values ? 224 : 448; }
 
   // A two-level scheme's given amax is the tensor's, so it is a block's only where that is the tensor.
   constexpr bool has_block_amax() const {

@@ -36,6 +36,8 @@ def quantize(
     channel_scale: Tensor | None = None,
     num_rows: Tensor | int | None = None,
     out: Quantized | None = None,
+    importance: Tensor | None = None,
+    rows: Tensor | None = None,
 ) -> Quantized:
     """Quantizes `x`, of shape [..., K], by a preset's name or a Scheme.
 
@@ -46,6 +48,9 @@ def quantize(
         channel_scale: [K] floats that multiply x first.
         num_rows: an int32 on the device. Later rows are neither read nor written.
         out: a Quantized of the same scheme and shape, to write into.
+        importance: [K] floats, or [E, K] for x of [E, N, K], such as `calibrate` gives. Each group's or row's
+            scale is searched for the least squared error, with each column's weighted by these.
+        rows: int32 or int64 slots. x[i] goes to slot rows[i] of `out`, and nowhere if that is out of range.
     """
     of = as_scheme(scheme)
     if isinstance(x, Tensor) and (dtype := x.dtype) in FLOAT_DTYPES:
@@ -61,7 +66,7 @@ def quantize(
     brief = (
         of._brief and scale_value is None and zero_point is None and amax is None and channel_scale is None
     )
-    if brief and num_rows is None and fp8 is None and out is None:
+    if brief and num_rows is None and fp8 is None and out is None and importance is None and rows is None:
         if not of._two_level and global_scale is None:
             return from_parts(ops.quantize_plain(values, of._code, scale), of, dtype, odd)
         if of._two_level and scale is None:
@@ -69,6 +74,10 @@ def quantize(
 
     if channel_scale is not None:
         check_values("channel_scale", channel_scale)
+    if importance is not None:
+        check_values("importance", importance)
+    if rows is not None:
+        _check_rows(rows, out)
     arguments = (
         values,
         of._code,
@@ -85,12 +94,24 @@ def quantize(
         *((0, None, None) if fp8 is None else (fp8.scheme._code, fp8.scale, fp8.global_scale)),
     )
     if out is None:
-        return from_parts(ops.quantize(*arguments), of, dtype, odd)
+        parts = ops.quantize(*arguments) if importance is None else ops.search(importance, *arguments)
+        return from_parts(parts, of, dtype, odd)
     check_out(out, of, values.shape, odd)
-    ops.quantize_out(out.data, for_mutating_call(out.scale), out.zero_point, out.global_scale, *arguments)
+    parts = out.data, for_mutating_call(out.scale), out.zero_point, out.global_scale
+    if importance is None and rows is None:
+        ops.quantize_out(*parts, *arguments)
+    else:
+        ops.quantize_into(*parts, importance, rows, *arguments)
     mark_written(out.data, out.scale)
     out.dtype = dtype
     return out
+
+
+def _check_rows(rows: Any, out: Any) -> None:
+    if not isinstance(rows, Tensor) or rows.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"rows is {describe(rows)}; it must be an int32 or int64 tensor")
+    if out is None:
+        raise ValueError("rows names slots of out, which is not given; pass the cache as out=")
 
 
 def static_scales(of: Scheme, scale: Any, global_scale: Any, values: Tensor) -> tuple[Any, float | None, Any]:

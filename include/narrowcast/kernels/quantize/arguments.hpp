@@ -14,11 +14,14 @@
 namespace narrowcast::kernels {
 
 enum class Family : uint8_t {
-  groups,      // neighbouring lanes share a scale: groups, and short rows
-  rows,        // a block of threads takes a row
-  row_slices,  // several blocks each measure a whole row, and encode a slice of it
-  tiles,       // a block of threads takes a tile
-  normalized,  // RMSNorm, with a block of threads for each row
+  groups,            // neighbouring lanes share a scale: groups, and short rows
+  rows,              // a block of threads takes a row
+  row_slices,        // several blocks each measure a whole row, and encode a slice of it
+  tiles,             // a block of threads takes a tile
+  normalized,        // RMSNorm, with a block of threads for each row
+  short_normalized,  // the same, with a few lanes for each row
+  transposed,        // any scale, of values that lie column by column
+  searched,          // as `groups`, trying several scales
   given_scale,
   given_amax,  // by the caller, or as partial maxima
   partials,    // the first pass of a per-tensor scale
@@ -35,7 +38,11 @@ enum class Input : uint8_t {
   // The usual norms: a dynamic scale, a 16-bit weight with no offset, and no y.
   norm,
   norm_with_residual,
+  smoothed,  // aligned 16-bit values, times a channel scale
 };
+
+// What a tuned kernel writes beside, or in the place of, rows of codes and their scales.
+enum class Output : uint8_t { plain, zero_points, scattered };
 
 // One compiled kernel. A general one reads its types at run time and takes any alignment and option.
 struct Instance {
@@ -49,6 +56,7 @@ struct Instance {
   // Takes one row, with no `num_rows`, tiled layout or fp32 powers of two, and so is short.
   bool flat = false;
   Input input = Input::aligned;
+  Output output = Output::plain;
 
   constexpr bool general() const { return dtype == DType::none; }
 
@@ -57,7 +65,8 @@ struct Instance {
 
   // Whether it takes a row or tile that its threads' packs do not cover, by reading the rest twice.
   constexpr bool rereads() const {
-    return general() || (family == Family::rows && (width * packs >= 32 || input == Input::gated));
+    return general() || (family == Family::rows &&
+                         (width * packs >= 32 || input == Input::gated || input == Input::smoothed));
   }
 };
 
@@ -95,6 +104,15 @@ struct Padding {
 inline constexpr uint32_t kPartialsPerLoad = 4;
 inline constexpr uint32_t kMaxPartials = 512;
 
+inline constexpr uint32_t kSearchThreads = 256;
+
+// A short norm's row has at most this many values.
+inline constexpr uint32_t kShortRow = 256;
+
+// Each 32 threads of the transposed kernel take this many rows, and kTileSize columns.
+inline constexpr uint32_t kTransposedRows = 16;
+inline constexpr uint32_t kTransposedThreads = 512;  // at most; more would have too few registers
+
 // The order matters. On an H100 the first 240 bytes share a line of the constant cache, and a kernel that
 // reads past them takes 0.1 µs longer. What the tuned kernels need therefore comes first.
 struct QuantizeArgs {
@@ -118,6 +136,8 @@ struct QuantizeArgs {
   problem::Array amax{};
   formats::Blocks blocks{};
   Padding padding{};
+  problem::Scatter scatter{};
+  problem::Importance importance{};
 };
 
 static_assert(offsetof(QuantizeArgs, x) + offsetof(problem::Source, channel_scale) <= 240);

@@ -39,11 +39,12 @@ class Encoder {
   }
 
   // One branch for all packs, and masks on the stores alone: each taken branch shows in a small call's time.
-  template <int N>
+  // Neighbouring lanes hold neighbouring packs of a row, or of each `Span` columns if that is not 0.
+  template <int N, uint32_t Span = 0>
   NC_DEVICE void store(const PackOf<R>* packs, const Slot* slots) const {
     if (rule_.amax_only) return;
     if constexpr (R::kInput == Input::ragged) {
-      store_ragged<N>(packs, slots);
+      store_ragged<N, Span>(packs, slots);
     } else if (ordinary_) [[likely]] {
       store_with<N>(packs, slots, [this](const Chunk& chunk) { return encode_ordinary(chunk); });
     } else {
@@ -76,12 +77,13 @@ class Encoder {
   }
 
   // Every lane of the wave must call.
-  template <int N>
+  template <int N, uint32_t Span>
   NC_DEVICE void store_ragged(const PackOf<R>* packs, const Slot* slots) const {
     NC_UNROLL
     for (int i = 0; i < N; ++i) {
-      store_run_of_codes(slots[i].codes, encode(packs[i].chunk(0)), slots[i].count, slots[i].column,
-                         columns_);
+      const uint32_t first = slots[i].column & -Span;
+      store_run_of_codes(slots[i].codes, encode(packs[i].chunk(0)), slots[i].count, slots[i].column - first,
+                         Span == 0 ? columns_ : formats::smaller(Span, columns_ - first));
     }
   }
 
@@ -105,22 +107,17 @@ class Encoder {
     return device::encode(rule_.format, rounded_for_integers(chunk).value);
   }
 
-  // Rare, so kept small: the loops are rolled, and rotate the chunk, which indexing would put in memory.
+  // Rare, so kept small: the loops are rolled.
   NC_DEVICE uint64_t encode_any(Chunk chunk) const {
-    const auto rotate = [&chunk](float last) {
-      NC_UNROLL
-      for (int i = 0; i + 1 < kChunk; ++i) chunk.value[i] = chunk.value[i + 1];
-      chunk.value[kChunk - 1] = last;
-    };
     NC_NO_UNROLL
-    for (int i = 0; i < kChunk; ++i) rotate(device::divide(chunk.value[0], scale_.divisor));
+    for (int i = 0; i < kChunk; ++i) chunk.shift_in(device::divide(chunk.value[0], scale_.divisor));
     chunk = rounded_for_integers(chunk);
     uint64_t codes = 0;
     NC_NO_UNROLL
     for (int i = 0; i < kChunk; ++i) {
       const uint64_t code = formats::encode(rule_.format, chunk.value[0], rule_.saturate);
       codes |= code << (i * formats::code_bits(rule_.format));
-      rotate(0);
+      chunk.shift_in(0);
     }
     return codes;
   }

@@ -31,7 +31,7 @@ NC_DEVICE void quantize_given(QuantizeArgs args) {
   const uint64_t block = block_number(args.grid);
   Cell cells[1];
   locate<R>(F == Family::given_amax ? args.grid.blocks - 1 - block : block, args.slots_per_row, cells);
-  const Bounds bounds = live_bounds(args.x);
+  const Bounds bounds = live_bounds(args);
   Slot slots[1];
   prepare_slots<R>(args, cells, bounds, slots);
   const Cell scale_cell = args.blocks.scale_of(cells[0]);

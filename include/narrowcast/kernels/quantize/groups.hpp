@@ -12,13 +12,16 @@
 namespace narrowcast::kernels {
 
 // A row has a power of two of slots for each scale, so a group never straddles waves.
+// Those that hold floats would spill in 32 registers, which nvcc aims at unless it is given a number of
+// blocks.
 template <class R>
-NC_KERNEL void quantize_groups(const QuantizeArgs arguments) {
+NC_KERNEL_OF(device::kMaxThreads, R::kGeneral || R::kInput == Input::smoothed ? 1 : 0)
+void quantize_groups(const QuantizeArgs arguments) {
   static_assert(R::kPacks == 1, "a thread has one scale");
   const QuantizeArgs args = R::pin(arguments);
   Cell cells[1];
   locate<R>(block_number(args.grid), args.slots_per_row, cells);
-  const Bounds bounds = live_bounds(args.x);
+  const Bounds bounds = live_bounds(args);
   Slot slots[1];
   prepare_slots<R>(args, cells, bounds, slots);
   const uint32_t lanes = 1U << args.lanes_log2;

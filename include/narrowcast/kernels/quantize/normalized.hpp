@@ -1,4 +1,5 @@
-// RMSNorm, and then any scale that is static or lies within a row. A block of threads takes a row.
+// RMSNorm, and then any scale that is static or lies within a row. A block of threads takes a row, or else a
+// few lanes take a short one.
 #pragma once
 
 #include <cstdint>
@@ -16,14 +17,11 @@ namespace narrowcast::kernels {
 // and one barrier serves both reductions.
 //
 // The order of the sum depends on the block's size alone, which the plan takes from the row's length alone.
-template <class R>
+template <class R, bool Short = false>
 class NormalizedRow {
  public:
-  NC_DEVICE explicit NormalizedRow(const QuantizeArgs& args)
-      : args_(args),
-        x_(args.x),
-        row_(static_cast<uint32_t>(block_number(args.grid))),
-        bounds_(live_bounds(args.x)) {}
+  NC_DEVICE NormalizedRow(const QuantizeArgs& args, uint32_t row)
+      : args_(args), x_(args.x), row_(row), bounds_(live_bounds(args)) {}
 
   NC_DEVICE void run() {
     const uint32_t first = device::thread_index() * kChunk;
@@ -63,8 +61,33 @@ class NormalizedRow {
     store_margins(args_);
   }
 
+  // A lane has two neighbouring packs, which keeps the order in which `run` adds a row of up to 256.
+  NC_DEVICE void run_short(uint32_t lane) {
+    const Cell cells[]{{row_, 2 * lane * kChunk}, {row_, (2 * lane + 1) * kChunk}};
+    Slot slots[2];
+    prepare_slots<R>(args_, cells, bounds_, slots);
+    const bool tensor = args_.rule.is_static;
+    const uint32_t lanes = 1U << args_.lanes_log2;
+    const Cell cell = tensor ? Cell{} : Cell{row_, lane >> args_.lanes_log2};
+    const ScaleWriter writer(args_, cell,
+                             tensor ? row_ + lane == 0 : slots[0].count != 0 && lane % lanes == 0);
+
+    device::wait_for_inputs();
+    Chunk weighted[2];
+    measure(slots, weighted);
+    set_factor(device::lanes_sum(squares_, args_.slots_per_row.value()));
+    const PackOf<R> packs[]{finish_prologue<R>(x_, slots[0], normalized(weighted[0])),
+                            finish_prologue<R>(x_, slots[1], normalized(weighted[1]))};
+    const Extent extent = extent_of(packs, false).across_lanes(lanes, false);
+    const BlockScale scale = tensor ? static_scale(args_, cell, 1) : dynamic_scale<R>(args_, extent, 1);
+    writer.store(scale);
+    Encoder<R>(args_, scale, extent).template store<2>(packs, slots);
+  }
+
  private:
+  // Whether extents are taken of y itself.
   NC_DEVICE bool grouped() const {
+    if (Short) return true;
     return R::kGeneral ? args_.blocks.log2_block_columns != 31 : R::kGroup != 0;
   }
 
@@ -74,10 +97,13 @@ class NormalizedRow {
 
   template <int N>
   NC_DEVICE void load_weights(const Slot (&slots)[N], Chunk (&weights)[N]) const {
-    if (!R::kGeneral && x_.weight.dtype == DType::fp32) {
+    if (R::kDType == DType::fp32 || (!R::kGeneral && x_.weight.dtype == DType::fp32)) {
       NC_UNROLL
-      for (int i = 0; i < N; ++i)
-        weights[i] = load_aligned_floats(x_.weight.data + uint64_t{slots[i].column} * 4, slots[i].count);
+      for (int i = 0; i < N; ++i) {
+        const std::byte* from = x_.weight.data + uint64_t{slots[i].column} * 4;
+        weights[i] = R::kInput == Input::ragged ? load_chunk(from, DType::fp32, slots[i].count)
+                                                : load_aligned_floats(from, slots[i].count);
+      }
     } else {
       const problem::Array weight{x_.weight.data, R::kGeneral ? x_.weight.dtype : R::kDType};
       PackOf<R> packs[N];
@@ -106,7 +132,9 @@ class NormalizedRow {
     NC_UNROLL
     for (int i = 0; i < N && x_.adds_residual; ++i)
       residuals[i] = load_values<R>(residual_at(slots[i]), x_.dtype, slots[i].count);
-    load_weights(slots, weighted);
+    // With fp32, the registers do not hold all three.
+    constexpr bool kWeightsLast = R::kDType == DType::fp32;
+    if (!kWeightsLast) load_weights(slots, weighted);
     NC_UNROLL
     for (int i = 0; i < N && x_.adds_residual; ++i) {
       Chunk sum = packs[i].chunk(0);
@@ -114,6 +142,7 @@ class NormalizedRow {
       for (int j = 0; j < kChunk; ++j) sum.value[j] += residuals[i].chunk(0).value[j];
       packs[i] = round_and_store<R>(sum, x_.dtype, residual_at(slots[i]), slots[i].count);
     }
+    if (kWeightsLast) load_weights(slots, weighted);
     NC_UNROLL
     for (int i = 0; i < N; ++i) {
       const Chunk values = packs[i].chunk(0);
@@ -134,7 +163,11 @@ class NormalizedRow {
     } else {
       extent_ = extent_.across_block(args_.rule.zero_point);
     }
-    factor_ = device::rough_rsqrt(fmaf(device::end_block_sum(totals), x_.columns_reciprocal, x_.eps));
+    set_factor(device::end_block_sum(totals));
+  }
+
+  NC_DEVICE void set_factor(float squares) {
+    factor_ = device::rough_rsqrt(fmaf(squares, x_.columns_reciprocal, x_.eps));
   }
 
   NC_DEVICE Chunk normalized(Chunk weighted) const {
@@ -173,13 +206,15 @@ class NormalizedRow {
       const Cell cell = R::kGeneral ? args_.blocks.scale_of({row_, slots[i].column})
                                     : Cell{row_, slots[i].column / kChunk >> args_.lanes_log2};
       const Extent extent = packs[i].extent(args_.rule.zero_point).across_lanes(lanes, args_.rule.zero_point);
-      if (slots[i].count == 0) continue;
+      // Ragged codes are stored by the whole wave.
+      const bool live = slots[i].count != 0;
+      if (!live && R::kInput != Input::ragged) continue;
       const BlockScale scale = R::kGeneral && args_.rule.is_static
                                    ? static_scale(args_, cell, global_scale_)
                                    : dynamic_scale<R>(args_, extent, global_scale_);
       ScaleWriter(args_, cell,
                   R::kGeneral ? args_.blocks.starts_block({row_, slots[i].column})
-                              : device::thread_index() % lanes == 0)
+                              : live && device::thread_index() % lanes == 0)
           .store(scale);
       Encoder<R>(args_, scale, extent).template store<1>(packs + i, slots + i);
     }
@@ -198,7 +233,15 @@ class NormalizedRow {
 template <class R>
 NC_ROOMY_KERNEL void quantize_normalized(const QuantizeArgs arguments) {
   const QuantizeArgs args = R::pin(arguments);
-  NormalizedRow<R>(args).run();
+  NormalizedRow<R>(args, static_cast<uint32_t>(block_number(args.grid))).run();
+}
+
+template <class R>
+NC_ROOMY_KERNEL void quantize_short_normalized(const QuantizeArgs arguments) {
+  const QuantizeArgs args = R::pin(arguments);
+  const auto [row, lane] =
+      args.slots_per_row.divide(block_number(args.grid) * device::block_size() + device::thread_index());
+  NormalizedRow<R, true>(args, row).run_short(lane);
 }
 
 }  // namespace narrowcast::kernels

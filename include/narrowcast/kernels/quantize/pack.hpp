@@ -20,6 +20,13 @@ inline constexpr int kChunk = 8;
 
 struct Chunk {
   float value[kChunk];
+
+  // For rolled loops, where indexing would put the chunk in memory. The first value drops out.
+  NC_DEVICE void shift_in(float last) {
+    NC_UNROLL
+    for (int i = 0; i + 1 < kChunk; ++i) value[i] = value[i + 1];
+    value[kChunk - 1] = last;
+  }
 };
 
 // Aligned 16-bit values, kept as they came: half the registers, and two maxima an instruction.
@@ -37,7 +44,20 @@ struct HalfPack {
     return load_at(slot.values, slot.count);
   }
 
-  NC_DEVICE Extent extent(bool /*two_sided*/) const {
+  NC_DEVICE Extent extent(bool two_sided) const {
+    if (!two_sided) return {amax_bits()};
+    HalfPack positive;
+    HalfPack negative;
+    NC_UNROLL
+    for (int i = 0; i < Width / 2; ++i) {
+      const uint32_t signs = (words.word[i] >> 15 & 0x10001) * 0xFFFF;
+      positive.words.word[i] = words.word[i] & ~signs;
+      negative.words.word[i] = words.word[i] & signs;
+    }
+    return {positive.amax_bits(), negative.amax_bits()};
+  }
+
+  NC_DEVICE uint32_t amax_bits() const {
     uint32_t pair = 0;
     NC_UNROLL
     for (int i = 0; i < Width / 2; i += 2) {
@@ -45,7 +65,7 @@ struct HalfPack {
       pair = i == 0 ? next : device::max_magnitudes<T>(pair, next);
     }
     pair = device::max_magnitudes<T>(pair, pair << 16 | pair >> 16);
-    return {formats::bits_of(device::widen_pair(T, pair & 0x7FFF7FFFU).high)};
+    return formats::bits_of(device::widen_pair(T, pair & 0x7FFF7FFFU).high);
   }
 
   NC_DEVICE Chunk chunk(int index) const {
@@ -63,8 +83,12 @@ struct HalfPack {
 // The same from any address of an element, and up to any end of a row.
 template <DType T>
 struct RaggedPack : HalfPack<T, kChunk> {
+  NC_DEVICE static RaggedPack load_at(const std::byte* address, uint32_t count) {
+    return {{load_halves(address, count)}};
+  }
+
   NC_DEVICE static RaggedPack load(const problem::Source& /*x*/, const Slot& slot) {
-    return {{load_halves(slot.values, slot.count)}};
+    return load_at(slot.values, slot.count);
   }
 };
 
@@ -114,20 +138,38 @@ NC_DEVICE Chunk load_fp8_chunk(const problem::Source& x, const std::byte* addres
   return chunk;
 }
 
+// Rare, so the loop is rolled.
+NC_DEVICE Chunk load_transposed_chunk(const problem::Source& x, const Slot& slot) {
+  Chunk chunk{};
+  NC_NO_UNROLL
+  for (uint32_t i = 0; i < kChunk; ++i) {
+    const uint64_t bits =
+        i < slot.count ? device::load_bits(slot.values + i * x.values.row_bytes, size_of(x.dtype)) : 0;
+    chunk.shift_in(device::to_float(x.dtype, static_cast<uint32_t>(bits)));
+  }
+  return chunk;
+}
+
+NC_DEVICE Chunk times_channel_scale(Chunk chunk, const problem::Source& x, const Slot& slot) {
+  const Chunk factors = load_chunk(x.channel_scale.at(slot.column), x.channel_scale.dtype, slot.count);
+  NC_UNROLL
+  for (int i = 0; i < kChunk; ++i) chunk.value[i] *= factors.value[i];
+  return chunk;
+}
+
 // Any input type, alignment and row end, times the channel scale.
 struct GeneralPack {
   Chunk values;
 
   NC_DEVICE static GeneralPack load(const problem::Source& x, const Slot& slot) {
     if (slot.count == 0) return {};
-    Chunk chunk =
-        x.scale ? load_fp8_chunk(x, slot.values, slot.count) : load_chunk(slot.values, x.dtype, slot.count);
-    if (x.channel_scale) {
-      const Chunk factors = load_chunk(x.channel_scale.at(slot.column), x.channel_scale.dtype, slot.count);
-      NC_UNROLL
-      for (int i = 0; i < kChunk; ++i) chunk.value[i] *= factors.value[i];
+    Chunk chunk;
+    if (x.scale) {
+      chunk = load_fp8_chunk(x, slot.values, slot.count);
+    } else {
+      chunk = x.transposed ? load_transposed_chunk(x, slot) : load_chunk(slot.values, x.dtype, slot.count);
     }
-    return {chunk};
+    return {x.channel_scale ? times_channel_scale(chunk, x, slot) : chunk};
   }
 
   NC_DEVICE Extent extent(bool two_sided) const {
@@ -145,8 +187,12 @@ struct GeneralPack {
 
 // Aligned fp32 values.
 struct FloatPack : GeneralPack {
+  NC_DEVICE static FloatPack load_at(const std::byte* address, uint32_t count) {
+    return {{load_aligned_floats(address, count)}};
+  }
+
   NC_DEVICE static FloatPack load(const problem::Source& /*x*/, const Slot& slot) {
-    return {{load_aligned_floats(slot.values, slot.count)}};
+    return load_at(slot.values, slot.count);
   }
 };
 
@@ -156,7 +202,7 @@ using TunedPack = std::conditional_t<
     std::conditional_t<R::kInput == Input::ragged, RaggedPack<R::kDType>, HalfPack<R::kDType, R::kWidth>>>;
 
 template <class R>
-using PackOf = std::conditional_t<R::kGeneral, GeneralPack, TunedPack<R>>;
+using PackOf = std::conditional_t<R::kGeneral || R::kInput == Input::smoothed, GeneralPack, TunedPack<R>>;
 
 template <class Pack, int N>
 NC_DEVICE Extent extent_of(const Pack (&packs)[N], bool two_sided) {

@@ -21,7 +21,7 @@ NC_KERNEL void partial_maxima(const QuantizeArgs arguments) {
   Cell cells[R::kPacks];
   locate<R>(block, args.slots_per_row, cells);
 
-  const Bounds bounds = live_bounds(args.x);
+  const Bounds bounds = live_bounds(args);
   Slot slots[R::kPacks];
   prepare_slots<R>(args, cells, bounds, slots);
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "narrowcast/device/device.hpp"
+#include "narrowcast/device/memory.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scale_grid.hpp"
 #include "narrowcast/kernels/quantize/arguments.hpp"
@@ -40,11 +41,20 @@ struct Bounds {
   }
 };
 
-NC_DEVICE Bounds live_bounds(const problem::Source& x) {
+// After this, `output_row` may be called.
+NC_DEVICE Bounds live_bounds(const QuantizeArgs& args) {
+  const problem::Source& x = args.x;
+  if (args.scatter) device::wait_for_inputs();
   if (x.num_rows == nullptr) return {x.rows, x.columns};
   device::wait_for_inputs();
   const auto asked = static_cast<uint32_t>(formats::larger(device::load<int32_t>(x.num_rows), 0));
   return {formats::smaller(asked, x.rows), x.columns};
+}
+
+NC_DEVICE uint32_t output_row(const QuantizeArgs& args, uint32_t row) {
+  if (row >= args.x.rows) return problem::kNoRow;
+  return args.scatter.destination(
+      row, [](const std::byte* slot, uint32_t bytes) { return device::load_bits(slot, bytes); });
 }
 
 // One pack's place in the input and in the codes.
@@ -61,8 +71,11 @@ NC_DEVICE Slot slot_at(const QuantizeArgs& args, Cell cell, Bounds bounds) {
   const uint32_t count = R::kGeneral || R::kInput == Input::ragged
                              ? bounds.count(cell, R::kWidth)
                              : R::kWidth * uint32_t{bounds.contain(cell)};
-  return {args.x.at(cell), args.codes.at(cell.row, formats::code_bytes(args.rule.format, cell.column)),
-          cell.row, cell.column, count};
+  const uint32_t byte = formats::code_bytes(args.rule.format, cell.column);
+  if (!args.scatter) return {args.x.at(cell), args.codes.at(cell.row, byte), cell.row, cell.column, count};
+  const uint32_t row = output_row(args, cell.row);
+  if (row == problem::kNoRow) return {args.x.values.data, nullptr, cell.row, cell.column, 0};
+  return {args.x.at(cell), args.scatter.codes.row_of(args.codes, row) + byte, cell.row, cell.column, count};
 }
 
 // Whatever is worked out before wait_for_inputs() overlaps the previous kernel, and so is free.

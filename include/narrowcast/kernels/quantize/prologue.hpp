@@ -32,21 +32,25 @@ NC_DEVICE HalfPack<T, kChunk> to_halves(const Chunk& chunk) {
 // Rounds to `dtype`, and stores the first `count` values.
 template <class R>
 NC_DEVICE PackOf<R> round_and_store(const Chunk& chunk, DType dtype, std::byte* address, uint32_t count) {
-  if constexpr (!R::kGeneral) {
+  const auto store = [=](const auto& words) {
+    if (R::kGeneral || R::kInput == Input::ragged) return store_words(address, count, words);
+    if (count != 0) device::store(address, words);
+  };
+  if constexpr (size_of(R::kDType) == 2) {
     const auto pack = to_halves<R::kDType>(chunk);
-    if (count != 0) device::store(address, pack.words);
-    return pack;
+    store(pack.words);
+    return {pack};
   } else if (dtype == DType::fp32) {
     device::Words<kChunk> words{};
     NC_UNROLL
     for (int i = 0; i < kChunk; ++i) words.word[i] = formats::bits_of(chunk.value[i]);
-    store_words(address, count, words);
-    return {chunk};
+    store(words);
+    return {{chunk}};
   } else {
     const auto words =
         dtype == DType::fp16 ? to_halves<DType::fp16>(chunk).words : to_halves<DType::bf16>(chunk).words;
-    store_words(address, count, words);
-    return {widened(words, dtype)};
+    store(words);
+    return {{widened(words, dtype)}};
   }
 }
 
@@ -81,7 +85,11 @@ NC_DEVICE PackOf<R> load_pack(const problem::Source& x, const Slot& slot) {
   if constexpr (R::kGeneral || R::kInput == Input::gated) {
     if (x.prologue == problem::Prologue::gate) return load_gated<R>(x, slot);
   }
-  return PackOf<R>::load(x, slot);
+  if constexpr (R::kInput == Input::smoothed) {
+    return {times_channel_scale(HalfPack<R::kDType, kChunk>::load(x, slot).chunk(0), x, slot)};
+  } else {
+    return PackOf<R>::load(x, slot);
+  }
 }
 
 // Without a prologue, this issues every load before any is used. It recurses, since nvcc will not unroll a
@@ -89,8 +97,14 @@ NC_DEVICE PackOf<R> load_pack(const problem::Source& x, const Slot& slot) {
 template <class R, int First = 0>
 NC_DEVICE void load_packs(const problem::Source& x, const Slot (&slots)[R::kPacks],
                           PackOf<R> (&packs)[R::kPacks]) {
-  packs[First] = load_pack<R>(x, slots[First]);
-  if constexpr (First + 1 < R::kPacks) load_packs<R, First + 1>(x, slots, packs);
+  if constexpr (R::kInput == Input::smoothed) {
+    const auto values = HalfPack<R::kDType, kChunk>::load(x, slots[First]);
+    if constexpr (First + 1 < R::kPacks) load_packs<R, First + 1>(x, slots, packs);
+    packs[First] = {times_channel_scale(values.chunk(0), x, slots[First])};
+  } else {
+    packs[First] = load_pack<R>(x, slots[First]);
+    if constexpr (First + 1 < R::kPacks) load_packs<R, First + 1>(x, slots, packs);
+  }
 }
 
 }  // namespace narrowcast::kernels

@@ -81,7 +81,7 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
   Cell cells[R::kPacks];
   NC_UNROLL
   for (uint32_t i = 0; i < R::kPacks; ++i) cells[i] = region.element(first + (i + slice) % R::kPacks * step);
-  const Bounds bounds{formats::smaller(live_bounds(args.x).rows, region.end.rows), region.end.columns};
+  const Bounds bounds{formats::smaller(live_bounds(args).rows, region.end.rows), region.end.columns};
   Slot slots[R::kPacks];
   prepare_slots<R>(args, cells, bounds, slots);
   const ScaleWriter writer(args, region.scale, first + slice == 0 && cells[0].row < bounds.rows);
@@ -115,7 +115,7 @@ NC_DEVICE void quantize_region(const QuantizeArgs& args) {
   NC_NO_UNROLL
   while (true) {
     if (kRereads) move_to(start);  // again, since keeping the slots would take too many registers
-    encoder.template store<R::kPacks / kSlices>(packs, slots);
+    encoder.template store<R::kPacks / kSlices, F == Family::tiles ? formats::kTileSize : 0>(packs, slots);
     if (!kRereads || start == 0) break;
     move_to(start -= round);
     load_round<R>(args.x, slots, packs, true);

@@ -113,6 +113,11 @@ class ScaleWriter {
  public:
   NC_DEVICE ScaleWriter(const QuantizeArgs& args, Cell cell, bool responsible)
       : size_(size_of(args.out_scale.dtype)) {
+    // With slots, a static scale is the tensor's, and any other a row's.
+    if (args.scatter && !args.rule.is_static) {
+      cell.row = output_row(args, cell.row);
+      responsible &= cell.row != problem::kNoRow;
+    }
     const uint64_t offset = args.scale_grid.offset(cell);
     if (responsible && args.out_scale) scale_ = args.out_scale.at(offset);
     if (responsible && args.out_zero_point) zero_point_ = args.out_zero_point.at(offset);

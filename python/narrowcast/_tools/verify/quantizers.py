@@ -46,6 +46,22 @@ def quantize(device: torch.device, of: Scheme, given: dict[str, Any], case: Inpu
     _matches_reference(nc.quantize(x, of, **given), x, case, given)
 
 
+def with_option(device: torch.device, of: Scheme, option: str, case: Input) -> None:
+    x, given = case.make(device), dict[str, Tensor]()
+    if option == "transposed":
+        x = x.mT.contiguous().mT
+    elif option == "rows":
+        given[option] = torch.randperm(case.rows + 2)[: case.rows] - 1
+    else:
+        given[option] = torch.randn(case.columns).exp()
+
+    def on(where: torch.device | str) -> Quantized:
+        out = nc.quantize(torch.ones(x.shape, device=where), of)
+        return nc.quantize(x.to(where), of, out=out, **{name: each.to(where) for name, each in given.items()})
+
+    same_quantized(on(device), on("cpu"))
+
+
 def dequantize(device: torch.device, of: Scheme, case: Input) -> None:
     q = nc.quantize(case.make(device), of)
     y = nc.dequantize(q, case.dtype)
@@ -133,6 +149,9 @@ def checks(device: torch.device, standard: bool) -> Iterator[Check]:
         )
 
     small = [case for case in inputs if case.rows <= 1024]
+    for name in ("fp8_token", "int8_group128", "int4_group32_zp", "mxfp4"):
+        for option in ("channel_scale", "importance", "rows", "transposed"):
+            yield check("quantize", f"{name}, {option}", AWKWARD, with_option, SCHEMES[name], option)
     for block in ((-1, -1), (1, -1), (1, 32), (128, 128)):
         yield check("amax", f"blocks of {block}", small, amax, block)
     for format in native.formats:
