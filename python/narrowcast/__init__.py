@@ -17,6 +17,7 @@ from narrowcast._functions.linear import gated_linear, linear
 from narrowcast._functions.quantize import amax, cast, dequantize, native_fp8, quantize
 from narrowcast._functions.routing import Segments, combine, route, sort_by_expert
 from narrowcast._layers import adapters as _adapters
+from narrowcast._layers.calibration import calibrate
 from narrowcast._layers.experts import Experts
 from narrowcast._layers.linear import Linear
 from narrowcast._layers.model import quantize_model
@@ -38,6 +39,7 @@ __all__ = [
     "Tuned",
     "TuningWarning",
     "amax",
+    "calibrate",
     "cast",
     "combine",
     "convert",

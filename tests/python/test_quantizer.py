@@ -47,12 +47,12 @@ def test_one_float_weight_is_alive_at_a_time(tmp_path, monkeypatch):
     small_model().save_pretrained(tmp_path)
     seen, alive = [], []
 
-    def quantize(weight, scheme):
+    def quantize(weight, scheme, _):
         alive.append(sum(each() is not None for each in seen))
         seen.append(weakref.ref(weight.untyped_storage()))
         return nc.quantize(weight, scheme)
 
-    monkeypatch.setattr(quantizing, "quantize", quantize)
+    monkeypatch.setattr(quantizing, "quantize_weight", quantize)
     quantized_on_load(tmp_path, "int8_token", dtype=torch.float32)
     assert alive == [0] * 14
 

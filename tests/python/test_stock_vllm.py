@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 
 import narrowcast as nc
 from engines import error_of, float_model, served
@@ -10,8 +11,7 @@ from engines import error_of, float_model, served
 pytestmark = pytest.mark.gpu
 
 FP8, INT8 = {"activations": "fp8_token"}, {"activations": "int8_token"}
-ZERO_POINTS = nc.Scheme("int4", (1, 128), zero_point=True)
-WEIGHT_ONLY = ["int8_token", "int8_group128", "int4_group128", ZERO_POINTS, "nvfp4", "mxfp4", "mxfp8"]
+WEIGHT_ONLY = ["int8_token", "int8_group128", "int4_group128", "int4_group128_zp", "nvfp4", "mxfp4", "mxfp8"]
 EITHER = [
     *((each, {}) for each in WEIGHT_ONLY),
     ("fp8_block128", {}),
@@ -39,12 +39,15 @@ CASES = [
     ("llama4_text", {"num_hidden_layers": 1}, "fp8_token", FP8),
     ("llama4_text", {}, "int4_group128", {}),
     ("gpt_oss", {}, "mxfp4", {"format": "mxfp4"}),
+    *(("llama", {}, each, {"importance": ...}) for each in ("int4_group32", "int4_group32_zp", "nvfp4")),
 ]
 
 
 @pytest.mark.parametrize(("kind", "sizes", "scheme", "options"), CASES)
 def test_it_serves_what_convert_writes(tmp_path, kind, sizes, scheme, options):
-    float_model(kind, **sizes).save_pretrained(tmp_path / "float")
+    (model := float_model(kind, **sizes)).save_pretrained(tmp_path / "float")
+    if "importance" in options:
+        options = {"importance": nc.calibrate(model, [torch.arange(64)[None]], progress=False)}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "transformers")
         warnings.filterwarnings("error", ".*vLLM")

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,6 +68,8 @@ def convert(
     shard_bytes: int = 2 * 10**9,
     overwrite: bool = False,
     progress: bool = True,
+    calibration: PathLike | None = None,
+    importance: Mapping[str, torch.Tensor] | None = None,
 ) -> Conversion:
     """Writes a float checkpoint's quantized form to a new folder, one tensor at a time.
 
@@ -80,10 +82,22 @@ def convert(
         skip: more modules to leave, as in `quantize_model`. The output layers are always left.
         overwrite: allows replacing a checkpoint at `destination`, once the new one is complete. A folder
             that holds anything else is refused.
+        calibration: a UTF-8 text file. The float model runs on it, whole on `device`, and each block's
+            scale is then searched.
+        importance: in its place, what `calibrate` returned.
     """
     with _needing_the_extra():
         from narrowcast._checkpoint import converting, writers
     writer = writers.writer_for(scheme, activations, format)
     return converting.convert(
-        source, Path(destination), writer, skip, torch.device(device), shard_bytes, overwrite, progress
+        source,
+        Path(destination),
+        writer,
+        skip,
+        torch.device(device),
+        shard_bytes,
+        overwrite,
+        progress,
+        calibration,
+        importance,
     )

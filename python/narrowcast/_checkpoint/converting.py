@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from narrowcast._checkpoint import Conversion, ConvertedLayer, native, writers
+from narrowcast._checkpoint.calibrating import batches_of, importance_by_matrix
 from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.companions import companions_of
 from narrowcast._checkpoint.config import Description
@@ -29,7 +30,9 @@ from narrowcast._core.layouts import ceil_div
 from narrowcast._core.quantized import Quantized
 from narrowcast._functions.quantize import dequantize
 from narrowcast._layers.blueprint import Blueprint
+from narrowcast._layers.calibration import calibrate
 from narrowcast._layers.choice import linear_layers, warn_if_little
+from narrowcast._layers.importance import Importance, check_searchable
 from narrowcast._layers.model import finite_amax
 
 _PIECE = 2**18  # values at a time, where a whole float32 copy would be too large
@@ -51,6 +54,8 @@ class _Converter:
     ) -> None:
         self._source, self._model = placement.source, placement.model
         self._writer, self._device = writer, device
+        self._blueprints = placement.blueprints | placement.separated
+        self._importance: dict[str, Tensor] = {}
         self._selection = selection = Selection(placement, skip, whole_stacks=writer.format == "mxfp4")
         self._matrices, self._schemes = selection.matrices, schemes_for(writer, selection.matrices)
         selection.keep(self._schemes)
@@ -83,6 +88,10 @@ class _Converter:
                 self._unfit[matrix.source].append(name)
         self.layers: list[ConvertedLayer] = []
         self.bytes_read = 0
+
+    def search_by(self, importance: Importance) -> None:
+        matrices = {name: self._matrices[name] for name in self._schemes}
+        self._importance = importance_by_matrix(importance, self._writer.weights, matrices, self._blueprints)
 
     def caveats(self) -> Iterator[str]:
         """What users would otherwise learn only from a wrong result, or an engine that fails."""
@@ -138,7 +147,8 @@ class _Converter:
     def _encoded(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         matrix, of, weight = self._matrices[name], self._schemes[name], weight.contiguous().to(self._device)
         amax = self._shared_amax(name) if self._writer.shares_scales(of) else None
-        q, parts = self._writer.encode(weight, of, amax)
+        importance = self._importance[name].to(self._device) if name in self._importance else None
+        q, parts = self._writer.encode(weight, of, amax, importance)
         after = sum(part.nbytes for part in parts.values())
         self.layers.append(
             ConvertedLayer(name, matrix.shape, of, _relative_error(weight, q), weight.nbytes, after)
@@ -169,6 +179,11 @@ def _empty_model(description: Description) -> Any:
         return kind._from_config(config, dtype=config.dtype)
 
 
+def _float_model(description: Description, folder: Path, device: torch.device) -> Any:
+    kind, config, _ = description.model()
+    return kind.from_pretrained(folder, config=config, device_map={"": device})
+
+
 def convert(
     folder: PathLike,
     destination: Path,
@@ -178,7 +193,13 @@ def convert(
     shard_bytes: int,
     overwrite: bool,
     progress: bool,
+    calibration: PathLike | None,
+    importance: Importance | None,
 ) -> Conversion:
+    if calibration is not None:
+        if importance is not None:
+            raise ValueError("calibration and importance are both given; give one")
+        check_searchable(writer.weights)
     if type(shard_bytes) is not int or shard_bytes < 1:
         raise ValueError(f"the size of a shard is {shard_bytes!r}; it must be a positive number of bytes")
     local, remote = find_folder(folder, companions=True)
@@ -186,7 +207,9 @@ def convert(
     description = Description(source)
     if description.quantization() is not None:
         raise ValueError(f"{local} is already quantized; convert the float checkpoint that it came from")
-    converter = _Converter(Placement(_empty_model(description), source, separate=True), writer, skip, device)
+    model = _empty_model(description)
+    converter = _Converter(Placement(model, source, separate=True), writer, skip, device)
+    batches = None if calibration is None else batches_of(calibration, local, model)
     companions = companions_of(source, description.json.get("model_type"), destination, remote)
     sizes = {key: math.prod(stored.shape) for key, stored in source.stored.items()}
     trimmer = Trimmer()
@@ -197,6 +220,10 @@ def convert(
             warnings.warn(
                 f"these files of {folder} are left out: {', '.join(companions.left_out)}", stacklevel=3
             )
+        if batches is not None:
+            importance = calibrate(_float_model(description, local, device), batches, progress=progress)
+        if importance is not None:
+            converter.search_by(importance)
         with tqdm(
             total=sum(sizes.values()), unit=" values", unit_scale=True, leave=False, disable=not progress
         ) as bar:

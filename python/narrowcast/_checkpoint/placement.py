@@ -19,6 +19,7 @@ from narrowcast._checkpoint.expert_keys import ExpertFinder, ExpertKeys
 from narrowcast._checkpoint.experts import separate_experts
 from narrowcast._checkpoint.source import Source, owner
 from narrowcast._checkpoint.stored_experts import is_quantized
+from narrowcast._layers.blueprint import Blueprint
 from narrowcast._layers.choice import linear_layers
 from narrowcast._layers.probing import expert_modules
 
@@ -59,6 +60,7 @@ class Placement:
         self.experts: dict[str, ExpertKeys] = {}
         # All the modules of experts that still hold stacks.
         self.blueprints = {name: each for name, each in expert_modules(model).items() if each is not None}
+        self.separated: dict[str, Blueprint] = {}
         for keys in self._find_experts(renamed):
             if not separate and (keys.singles or is_quantized(keys, source)):
                 self.experts[keys.name] = keys
@@ -66,7 +68,7 @@ class Placement:
                     del renamed[key]
             elif separate and keys.has_layers_named(renamed):
                 separate_experts(model, keys)
-                del self.blueprints[keys.name]
+                self.separated[keys.name] = self.blueprints.pop(keys.name)
 
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)

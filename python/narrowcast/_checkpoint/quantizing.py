@@ -16,13 +16,13 @@ from narrowcast._checkpoint.quantizer import LayerQuantizer
 from narrowcast._checkpoint.source import Source, naming
 from narrowcast._core.quantized import Quantized
 from narrowcast._core.scheme import Scheme, as_scheme
-from narrowcast._functions.quantize import quantize
 from narrowcast._layers.blueprint import Role
 from narrowcast._layers.choice import HEAD, as_patterns, choose, warn_if_little
 from narrowcast._layers.following import follow_state_dicts
 from narrowcast._layers.holder import aligned
 from narrowcast._layers.hosts import is_conv1d
-from narrowcast._layers.linear import Linear, float_weight
+from narrowcast._layers.importance import Importance, checked_importance, input_shapes
+from narrowcast._layers.linear import Linear, float_weight, quantize_weight
 from narrowcast._layers.mixture import mixture_of, quantize_stack
 from narrowcast._layers.model import finite_amax
 from narrowcast._layers.swap import accept_older_state_dicts
@@ -37,6 +37,7 @@ class NarrowcastConfig(QuantizationConfigMixin):  # type: ignore[misc]
     Args:
         weights, activations: as in `quantize_model`.
         skip: more modules to leave, as in `quantize_model`. The output layers are always left.
+        importance: as in `quantize_model`. It is not saved with the settings.
     """
 
     def __init__(
@@ -45,11 +46,13 @@ class NarrowcastConfig(QuantizationConfigMixin):  # type: ignore[misc]
         activations: str | Scheme | None = None,
         *,
         skip: str | Iterable[str] = (),
+        importance: Importance | None = None,
     ) -> None:
         self.quant_method = METHOD
         self.weights = as_scheme(weights)
         self.activations = None if activations is None else as_scheme(activations)
         self.skip = as_patterns(skip)
+        self.importance = importance
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -68,7 +71,7 @@ class NarrowcastConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return super().from_dict(fields, return_unused_kwargs, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, NarrowcastConfig) and vars(self) == vars(other)
+        return isinstance(other, NarrowcastConfig) and self.to_dict() == other.to_dict()
 
 
 NarrowcastConfig.__module__ = "narrowcast.transformers"
@@ -87,6 +90,7 @@ class FloatQuantizer(LayerQuantizer):
         choice = choose(model, (*config.skip, HEAD))
         if not choice.quantized and not choice.experts:
             raise ValueError(f"{type(model).__name__} has no layer to quantize that is not skipped")
+        self._importance = checked_importance(config.importance, config.weights, input_shapes(choice))
         warn_if_little(model, choice.modules(model), choice.exempt.values())
         accept_older_state_dicts(model, choice, config.weights, config.activations)
         self.experts, self._taken = choice.experts, {}
@@ -117,9 +121,10 @@ class FloatQuantizer(LayerQuantizer):
 
     def make(self, name: str, layer: Any, weight: Tensor, key: str | None) -> Linear:
         weight, config = self._checked(f"{name}.weight", weight, layer.weight, key), self.quantization_config
-        return Linear(
-            quantize(weight.mT if is_conv1d(layer) else weight, config.weights), None, config.activations
+        q = quantize_weight(
+            weight.mT if is_conv1d(layer) else weight, config.weights, self._importance.get(name)
         )
+        return Linear(q, None, config.activations)
 
     def take(self, name: str, parameter: str, value: Tensor, key: str | None) -> None:
         blueprint = self.experts[name]
@@ -127,7 +132,10 @@ class FloatQuantizer(LayerQuantizer):
         parts: dict[Role, Any] = blueprint.split(parameter, value)
         if any(parameter == stack.name for stack in blueprint.stacks):
             parts = {
-                role: quantize_stack(each, self.quantization_config.weights) for role, each in parts.items()
+                role: quantize_stack(
+                    each, self.quantization_config.weights, self._importance.get(f"{name}.{role}")
+                )
+                for role, each in parts.items()
             }
         self._taken.setdefault(name, {})[parameter] = parts
 

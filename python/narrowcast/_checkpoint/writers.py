@@ -182,19 +182,28 @@ class Writer:
         return of.two_level or (of.format, of.block) == ("e4m3", (-1, -1))
 
     def encode(
-        self, weight: Tensor, of: Scheme, shared_amax: Tensor | None
+        self, weight: Tensor, of: Scheme, shared_amax: Tensor | None, importance: Tensor | None
     ) -> tuple[Quantized, dict[str, Tensor]]:
-        """The weight as a reader will understand it, and the tensors to store."""
+        """The weight as a reader will understand it, and the tensors to store.
+
+        A weight that is a whole stack of experts has a row of `importance` for each.
+        """
         divisor = None
-        if shared_amax is None:
-            q = quantize(weight, of)
+        if importance is not None and importance.dim() == 2:
+            q = quantize(weight.unflatten(0, (len(importance), -1)), of, importance=importance)
+            q = Quantized(q.data.flatten(0, 1), q.scale.flatten(0, 1), of)
+        elif shared_amax is None:
+            q = quantize(weight, of, importance=importance)
         elif not of.two_level:
             q = quantize(weight, of, amax=shared_amax.to(weight.device))
         else:
             # The files hold the reciprocal, so the codes are made for what a reader gets back from that.
-            divisor = torch.full((1,), 448.0 * 6) / shared_amax
+            # A search needs room for larger block scales.
+            divisor = torch.full((1,), 6 * (448.0 if importance is None else 224.0)) / shared_amax
             divisor = divisor.clamp(max=2.0**126) if shared_amax > 0 else torch.ones(1)
-            q = quantize(weight, of, global_scale=(torch.ones(1) / divisor).to(weight.device))
+            q = quantize(
+                weight, of, global_scale=(torch.ones(1) / divisor).to(weight.device), importance=importance
+            )
         return q, _tensors(q.to("cpu"), Form(of, self.activations), self.format, divisor)
 
 

@@ -175,8 +175,7 @@ class Experts(nn.Module):
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, nonlinearity={self.nonlinearity}, "
             f"weights={label(self.up.scheme)}, activations={activations}"
-            + ", batch_invariant=True"
-            * self.batch_invariant
+            f"{', batch_invariant=True' if self.batch_invariant else ''}"
         )
 
     def _layer_arguments(self, x: Tensor) -> tuple[Any, ...]:

@@ -84,10 +84,11 @@ class Linear(WeightHolder):
         activations: str | Scheme | None = None,
         *,
         batch_invariant: bool = False,
+        importance: Tensor | None = None,
     ) -> "Linear":
         """The quantized form of an `nn.Linear` or of transformers' `Conv1D`."""
-        weight, bias = quantize(float_weight(layer), weights), getattr(layer, "bias", None)
-        return Linear(weight, bias, activations, batch_invariant=batch_invariant)
+        weight = quantize_weight(float_weight(layer), as_scheme(weights), importance)
+        return Linear(weight, getattr(layer, "bias", None), activations, batch_invariant=batch_invariant)
 
     @property
     def weight(self) -> Quantized:
@@ -178,8 +179,7 @@ class Linear(WeightHolder):
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, weights={label(self.scheme)}, activations={activations}"
-            + ", batch_invariant=True"
-            * self.batch_invariant
+            f"{', batch_invariant=True' if self.batch_invariant else ''}"
         )
 
     def _checked_scale(self, scale: Tensor | float | None, weight: Quantized) -> Tensor | None:
@@ -205,6 +205,13 @@ class Linear(WeightHolder):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         enable_saving()
+
+
+def quantize_weight(weight: Tensor, of: Scheme, importance: Tensor | None) -> Quantized:
+    """`importance` may be on any device."""
+    if isinstance(importance, Tensor):
+        importance = importance.to(weight.device)
+    return quantize(weight, of, importance=importance)
 
 
 def float_weight(layer: Any) -> Tensor:

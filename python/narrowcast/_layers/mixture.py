@@ -16,7 +16,7 @@ from narrowcast._layers.calls import autocast, without_backward
 from narrowcast._layers.experts import Experts
 from narrowcast._layers.holder import aligned
 from narrowcast._layers.hosts import enable_saving
-from narrowcast._layers.linear import Linear
+from narrowcast._layers.linear import Linear, quantize_weight
 
 
 class Mixture(Experts):
@@ -131,6 +131,7 @@ def mixture_of(
     input_scale: Tensor | None = None,
     down_input_scale: Tensor | None = None,
     input_order: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Mixture:
     """From weights [E, N, K]. Where the activations cannot be as asked, they get the nearest scheme."""
     if blueprint.nonlinearity is None:
@@ -150,22 +151,37 @@ def mixture_of(
         activations=activations,
         input_scale=input_scale,
         down_input_scale=down_input_scale,
+        batch_invariant=batch_invariant,
     )
 
 
-def quantize_stack(weight: Tensor, of: Scheme) -> Quantized:
+def quantize_stack(weight: Tensor, of: Scheme, importance: Tensor | None = None) -> Quantized:
     """[E, N, K], with the bytes that each matrix would get alone."""
     weight, of = aligned(weight), scheme(of, scale_layout="row_major")
     if of.block == (-1, -1) or of.two_level:
-        return stacked([quantize(matrix, of) for matrix in weight], "row_major")
-    return quantize(weight, of)
+        rows = [None] * len(weight) if importance is None else importance
+        return stacked(
+            [quantize_weight(matrix, of, row) for matrix, row in zip(weight, rows, strict=True)], "row_major"
+        )
+    return quantize_weight(weight, of, importance)
 
 
 def quantize_experts(
-    module: nn.Module, blueprint: Blueprint, weights: Scheme, activations: Scheme | None
+    module: nn.Module,
+    blueprint: Blueprint,
+    weights: Scheme,
+    activations: Scheme | None,
+    importance: Mapping[Role, Tensor | None],
+    *,
+    batch_invariant: bool,
 ) -> Mixture:
-    stacks = {role: quantize_stack(weight, weights) for role, weight in blueprint.weights(module).items()}
-    return mixture_of(blueprint, stacks, blueprint.biases(module), activations)
+    stacks = {
+        role: quantize_stack(weight, weights, importance[role])
+        for role, weight in blueprint.weights(module).items()
+    }
+    return mixture_of(
+        blueprint, stacks, blueprint.biases(module), activations, batch_invariant=batch_invariant
+    )
 
 
 def _keep_children(module: nn.Module, blueprint: Blueprint) -> None:

@@ -12,6 +12,7 @@ from narrowcast._functions.quantize import amax
 from narrowcast._layers.choice import Choice, choose, warn_if_little
 from narrowcast._layers.following import follow_state_dicts
 from narrowcast._layers.holder import aligned
+from narrowcast._layers.importance import Importance, checked_importance, input_shapes
 from narrowcast._layers.linear import Linear, float_weight
 from narrowcast._layers.mixture import quantize_experts
 from narrowcast._layers.sharing import share_inputs
@@ -27,6 +28,7 @@ def quantize_model(
     skip: str | Iterable[str] = ("lm_head",),
     *,
     batch_invariant: bool = False,
+    importance: Importance | None = None,
 ) -> Model:
     """Replaces each `nn.Linear` and `Conv1D` in `model` by a `narrowcast.Linear`, and returns `model`.
 
@@ -38,6 +40,7 @@ def quantize_model(
         skip: modules to leave, with all inside them: whole parts of their dotted names, with * and ?.
             It replaces the default, so name `lm_head` in it too.
         batch_invariant: as in `linear`, for each layer that is replaced.
+        importance: what `calibrate` returned for this model. With it, each block's scale is searched.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {describe(model)}; it must be an nn.Module")
@@ -55,6 +58,7 @@ def quantize_model(
         aliases.setdefault(id(model.get_submodule(name)), []).append(name)
     # All of them first, so that a refusal leaves the model as it was.
     _check_weights(model, choice, [names[0] for names in aliases.values()])
+    importance = checked_importance(importance, of, input_shapes(choice))
     warn_if_little(model, choice.modules(model), choice.exempt.values())
     accept_older_state_dicts(model, choice, of, inputs)
     for name, blueprint in choice.experts.items():
@@ -63,11 +67,13 @@ def quantize_model(
     choice.quantized.clear()
     for names in aliases.values():
         layer: Any = model.get_submodule(names[0])
-        if names[0] in choice.experts:
-            layer = quantize_experts(layer, choice.experts[names[0]], of, inputs)
+        if (experts := choice.experts.get(names[0])) is not None:
+            by_role = {role: importance.get(f"{names[0]}.{role}") for role in experts.roles}
+            layer = quantize_experts(layer, experts, of, inputs, by_role, batch_invariant=batch_invariant)
         else:
-            layer = Linear.from_float(layer, of, inputs)
-        layer.batch_invariant = batch_invariant
+            layer = Linear.from_float(
+                layer, of, inputs, batch_invariant=batch_invariant, importance=importance.get(names[0])
+            )
         for name in names:
             swap_named(model, name, layer)
     share_inputs(model)
