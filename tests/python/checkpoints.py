@@ -14,6 +14,7 @@ files = pytest.importorskip("safetensors.torch")
 # transformers needs it to read what we save, and narrowcast does not.
 HAS_COMPRESSED_TENSORS = importlib.util.find_spec("compressed_tensors") is not None
 TOKENS = torch.arange(24).view(2, 12)
+TEXT = "the cat sat on the mat\nand <s> the dog é sat\non the cat\n" * 30
 _SIZES = {
     "vocab_size": 32,
     "hidden_size": 128,
@@ -35,6 +36,18 @@ def small_model(kind="llama", dtype=torch.bfloat16, task="CausalLM", **changes):
 def small_t5(dtype=torch.float32):
     config = transformers.T5Config(vocab_size=32, d_model=64, d_ff=128, d_kv=32, num_heads=2, num_layers=1)
     return transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=dtype).eval()
+
+
+def with_tokenizer(model, folder):
+    """Saves it beside one that knows the words of TEXT."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["?", "<s>", *sorted({*TEXT.strip().split(" ")} - {"<s>"})]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+    for each in (model, transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>")):
+        each.save_pretrained(folder)
+    return folder
 
 
 def quantized_on_load(folder, *schemes, task="CausalLM", skip=(), **options):

@@ -9,14 +9,13 @@ from torch import nn
 
 import narrowcast as nc
 from architectures import tiny_model
-from checkpoints import TOKENS, contents, small_model, transformers
+from checkpoints import TEXT, TOKENS, contents, small_model, transformers, with_tokenizer
 from helpers import assert_same_quantized, randn
 from narrowcast._cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(transformers|vLLM)", "ignore:no token reached")
 
 MIXTURES = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "llama4_text", "nemotron_h", "dbrx"]
-TEXT = "the cat sat on the mat\nand <s> the dog é sat\non the cat\n" * 30
 
 
 def calibrated(model, batches=(TOKENS,)):
@@ -139,16 +138,7 @@ def test_gpt_oss_gets_each_experts_own_in_its_format(tmp_path):
 
 @pytest.fixture
 def folder(tmp_path):
-    """A float checkpoint with a tokenizer."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = ["?", "<s>", "\n", *sorted({*TEXT.split()} - {"<s>"})]
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "?"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>")
-    for each in (small_model(max_position_embeddings=100), tokenizer):
-        each.save_pretrained(tmp_path / "float")
-    return tmp_path / "float"
+    return with_tokenizer(small_model(max_position_embeddings=100), tmp_path / "float")
 
 
 def test_a_text_gives_the_same_however_it_was_saved(tmp_path, folder):

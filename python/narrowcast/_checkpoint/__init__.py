@@ -34,7 +34,7 @@ class Conversion:
 
 
 @contextlib.contextmanager
-def _needing_the_extra() -> Iterator[None]:
+def needing_the_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
@@ -51,7 +51,7 @@ def load(
         dtype: of the activations, and of what is not quantized. The default is the checkpoint's.
         options: those of `from_pretrained`, such as `device_map`, `revision` and `attn_implementation`.
     """
-    with _needing_the_extra():
+    with needing_the_extra():
         from narrowcast._checkpoint import loading
     return loading.load(folder, torch.device(device), dtype, options)
 
@@ -86,7 +86,7 @@ def convert(
             scale is then searched.
         importance: in its place, what `calibrate` returned.
     """
-    with _needing_the_extra():
+    with needing_the_extra():
         from narrowcast._checkpoint import converting, writers
     writer = writers.writer_for(scheme, activations, format)
     return converting.convert(

@@ -123,6 +123,16 @@ class Description:
             if key not in dropped and "_implementation" not in key
         }
 
+    def empty_model(self) -> Any:
+        kind, config, _ = self.model()
+        with self.building(), torch.device("meta"):
+            return kind._from_config(config, dtype=config.dtype)
+
+    def float_model(self, device: torch.device, **options: Any) -> Any:
+        """Of a checkpoint that is not quantized. `options` are those of `from_pretrained`."""
+        kind, config, _ = self.model()
+        return kind.from_pretrained(self._source.folder, config=config, device_map={"": device}, **options)
+
     @contextlib.contextmanager
     def building(self, options: Collection[str] = ()) -> Iterator[None]:
         """Blames config.json and these options for a failure, and stops a model far larger than its files."""

@@ -5,19 +5,18 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from narrowcast._checkpoint import Conversion, ConvertedLayer, native, writers
-from narrowcast._checkpoint.calibrating import batches_of, importance_by_matrix
 from narrowcast._checkpoint.caveats import transformers_caveats
 from narrowcast._checkpoint.companions import companions_of
 from narrowcast._checkpoint.config import Description
 from narrowcast._checkpoint.destination import drafting
 from narrowcast._checkpoint.hub import find_folder
+from narrowcast._checkpoint.importance import importance_by_matrix
 from narrowcast._checkpoint.joins import may_be_joined
 from narrowcast._checkpoint.placement import Placement
 from narrowcast._checkpoint.quantizer import Trimmer
@@ -25,6 +24,7 @@ from narrowcast._checkpoint.selection import Selection
 from narrowcast._checkpoint.serving import experts_caveat, rotary_caveat, schemes_for, vllm_caveats
 from narrowcast._checkpoint.settings import settings
 from narrowcast._checkpoint.source import Source, check_no_nan, naming, owner
+from narrowcast._checkpoint.texts import calibration_batches
 from narrowcast._core.checks import PathLike
 from narrowcast._core.layouts import ceil_div
 from narrowcast._core.quantized import Quantized
@@ -173,17 +173,6 @@ def _is_gpt_oss(blueprint: Blueprint) -> bool:
     return blueprint.interleaved and all(stack.transposed and stack.bias for stack in blueprint.stacks)
 
 
-def _empty_model(description: Description) -> Any:
-    kind, config, _ = description.model()
-    with description.building(), torch.device("meta"):
-        return kind._from_config(config, dtype=config.dtype)
-
-
-def _float_model(description: Description, folder: Path, device: torch.device) -> Any:
-    kind, config, _ = description.model()
-    return kind.from_pretrained(folder, config=config, device_map={"": device})
-
-
 def convert(
     folder: PathLike,
     destination: Path,
@@ -207,9 +196,9 @@ def convert(
     description = Description(source)
     if description.quantization() is not None:
         raise ValueError(f"{local} is already quantized; convert the float checkpoint that it came from")
-    model = _empty_model(description)
+    model = description.empty_model()
     converter = _Converter(Placement(model, source, separate=True), writer, skip, device)
-    batches = None if calibration is None else batches_of(calibration, local, model)
+    batches = None if calibration is None else calibration_batches(calibration, local, model)
     companions = companions_of(source, description.json.get("model_type"), destination, remote)
     sizes = {key: math.prod(stored.shape) for key, stored in source.stored.items()}
     trimmer = Trimmer()
@@ -221,7 +210,7 @@ def convert(
                 f"these files of {folder} are left out: {', '.join(companions.left_out)}", stacklevel=3
             )
         if batches is not None:
-            importance = calibrate(_float_model(description, local, device), batches, progress=progress)
+            importance = calibrate(description.float_model(device), batches, progress=progress)
         if importance is not None:
             converter.search_by(importance)
         with tqdm(

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from narrowcast._cli import bench, convert, info, tune, verify
+from narrowcast._cli import bench, convert, eval, info, tune, verify
 from narrowcast._core.library import native
 
 
@@ -15,7 +15,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="narrowcast")
     parser.add_argument("--version", action="version", version=f"narrowcast {native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, verify, bench, tune, convert):
+    for module in (info, verify, bench, tune, convert, eval):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
