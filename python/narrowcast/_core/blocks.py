@@ -40,7 +40,8 @@ def refined(scales: Tensor, shape: Sequence[int], block: Block, finer: Block) ->
     for dim in (-2, -1):
         if block[dim] != finer[dim]:
             starts = torch.arange(0, shape[dim], finer[dim], device=scales.device)
-            result = result.index_select(dim, starts // block[dim])
+            # A checkpoint may name a block that is larger than any integer of torch's.
+            result = result.index_select(dim, starts // min(block[dim], 2**31))
     return result.view(scales.dtype)
 
 

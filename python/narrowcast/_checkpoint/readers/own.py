@@ -21,7 +21,7 @@ from narrowcast._core.quantized import Quantized
 
 def _layers(group: Settings) -> Read:
     of = native.scheme_from_json(group.get("weights"))
-    inputs = group.get("activations") and native.scheme_from_json(group["activations"])
+    inputs = None if group.get("activations") is None else native.scheme_from_json(group["activations"])
 
     def read(layer: StoredLayer) -> LayerParts:
         def optional(leaf: str, *dtypes: torch.dtype) -> torch.Tensor | None:
