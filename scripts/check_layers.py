@@ -28,7 +28,7 @@ REFERENCE_MAY_USE = {
     Path("src/cpu_ref"),
 }
 VENDOR_MACRO = re.compile(r"\b__(HIP|CUDA|gfx|GFX)")
-FOREIGN_HEADER = re.compile(r"#include <(cuda|hip|torch|pybind11)")
+FOREIGN_HEADER = re.compile(r"#include <(cuda|hip|torch|Python)")
 
 # Each tuned matmul family, with the words for it. Only its own folders and the list may include its headers.
 FAMILIES = {"sm90": re.compile("sm90|hopper", re.IGNORECASE), "mma": re.compile("mma family|mma::")}

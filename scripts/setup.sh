@@ -44,7 +44,7 @@ need_python() {
   fi
   # shellcheck source=/dev/null
   source .venv/bin/activate
-  pip_install 'torch>=2.11' numpy filelock tqdm 'scikit-build-core>=0.11' 'pybind11>=2.13' 'cmake>=3.25' ninja
+  pip_install 'torch>=2.11' numpy filelock tqdm 'scikit-build-core>=0.11' 'cmake>=3.25' ninja
 }
 
 # The tests and the package compile the same kernels, and most builds the same host code.
@@ -56,9 +56,10 @@ need_compiler_cache() {
   export CXX=${CXX:-c++} CCACHE_NOHASHDIR=1
 }
 
+# install_package [BUILD FOLDER]
 install_package() {
   heading "Building and installing narrowcast"
-  pip_install --no-build-isolation --no-deps --config-settings=build-dir=build/python \
+  pip_install --no-build-isolation --no-deps --config-settings=build-dir="build/${1:-python}" \
     --config-settings=cmake.define.NARROWCAST_WERROR="${CI:-OFF}" .
 }
 

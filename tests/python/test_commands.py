@@ -139,7 +139,7 @@ def test_verify_finds_faults_in_experts(device, monkeypatch, capsys, only, wrong
 
 @pytest.mark.gpu
 def test_verify_reaches_every_grouped_tile(monkeypatch):
-    if "sm90" not in library.native.gpu_facts(0).matmul_families:
+    if "sm90" not in library.native.matmul_families(0):
         pytest.skip("these are sm90's tiles")
     plans, force = set(), library.native.force_plan
     monkeypatch.setattr(library.native, "force_plan", lambda plan: (plans.add(plan), force(plan)))

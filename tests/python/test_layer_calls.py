@@ -174,7 +174,7 @@ def test_a_calls_bias_stands_in_for_the_layers(device, cpu_products, activations
 def test_layers_know_their_kernels(device, weights, activations, tuned):
     weight = nc.quantize(torch.randn(256, 256, device=device), weights)
     experts = nc.Experts(*[nc.stack([weight] * 2)] * 3, activations=activations)
-    in_use = native.gpu_facts(0).matmul_families if device.type == "cuda" else []
+    in_use = native.matmul_families(0) if device.type == "cuda" else []
     expected = next((each for each in in_use if each in tuned), "general")
     assert experts.matmul_family == expected
     # Hopper has a dense kernel for each of these.

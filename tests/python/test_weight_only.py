@@ -160,7 +160,7 @@ def test_only_a_plain_weight_is_copied_and_the_same_bytes_each_time(m):
         allowed = (
             0 if isinstance(form, nc.Prepacked) else 1.02 * w.data.nbytes
         )  # its codes, prepacked for the call
-        if "sm90" not in native.gpu_facts(0).matmul_families:
+        if "sm90" not in native.matmul_families(0):
             # The sums of eight splits of a gated product, or a piece in 16 bits for the library.
             allowed += max(1.05 * 32 * again.nbytes, 2 * w.data.nbytes)
         assert torch.cuda.max_memory_allocated() - before <= again.nbytes + allowed

@@ -27,15 +27,15 @@ def faster_target(card: str, built: list[str]) -> str | None:
 def _gpu(index: int) -> str:
     try:
         facts = native.gpu_facts(index)
-        families = ", ".join(facts.matmul_families)
+        families = ", ".join(native.matmul_families(index))
     except (RuntimeError, ValueError) as error:
         return str(error)
-    target = native.backend == "cuda" and faster_target(facts.architecture, native.architectures.split())
+    target = native.backend == "cuda" and faster_target(facts["architecture"], native.architectures.split())
     advice = f"; a build with NARROWCAST_ARCHITECTURES={target} would be faster" if target else ""
     return (
-        f"{facts.name} ({facts.architecture}), {facts.multiprocessors} multiprocessors, "
-        f"waves of {facts.wave_size}, FP8 as {facts.native_fp8}, "
-        f"{'dependent' if facts.dependent_launch else 'plain'} launches, "
+        f"{facts['name']} ({facts['architecture']}), {facts['multiprocessors']} multiprocessors, "
+        f"waves of {facts['wave_size']}, FP8 as {facts['native_fp8']}, "
+        f"{'dependent' if facts['dependent_launch'] else 'plain'} launches, "
         f"matmul families: {families}{advice}"
     )
 

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"no operation or scheme holds {arguments.only!r}")
     if on_gpu:
         facts = native.gpu_facts(where.index or 0)
-        print(f"narrowcast {native.version} on {facts.name} ({facts.architecture})\n")
+        print(f"narrowcast {native.version} on {facts['name']} ({facts['architecture']})\n")
     else:
         print(
             f"narrowcast {native.version} on the CPU, which runs the reference itself. No GPU is checked.\n"

@@ -88,7 +88,7 @@ def _fake_cast(x: Tensor, scheme: int, **_: Any) -> Tensor:
 
 def _fake_prepack(data: Tensor, scheme: int, odd: bool, offset: Tensor | None, **_: Any) -> Tensor:
     offset_dtype = 0 if offset is None else layouts.OUT_DTYPES[offset.dtype]
-    shape = [int(size) for size in value_shape(data, scheme_from_code(scheme), odd)]
+    shape = tuple(int(size) for size in value_shape(data, scheme_from_code(scheme), odd))
     return data.new_empty(native.prepacked_size(shape, scheme, offset_dtype), dtype=torch.uint8)
 
 

@@ -103,7 +103,7 @@ def scheme_from_code(code: int, *numbers: float | None) -> Scheme:
     return Scheme(block=(code // 2**24 % 2**16 - 1, code // 2**40 - 1), **fields)
 
 
-_PRESETS = {name: Scheme(**fields) for name, fields in native.presets().items()}
+_PRESETS = {name: scheme_from_code(code) for name, code in native.presets()}
 PRESETS: Mapping[str, Scheme] = MappingProxyType(_PRESETS)
 
 

@@ -84,7 +84,7 @@ def load_tuning(path: PathLike | None = None) -> None:
         _warn(str(error))
     if unknown := sorted({entry["plan"] for entry in entries if not native.is_plan(entry["plan"])}):
         _warn(f"the tuning table {where} has plans that this release does not know, such as {unknown[0]!r}")
-    native.install_table([tuple(entry[name] for name in _FIELDS) for entry in entries])
+    native.install_table(*(tuple(entry[name] for name in _FIELDS) for entry in entries))
     _unchecked[:] = [(where, {entry["device"] for entry in entries})] if entries else []
 
 

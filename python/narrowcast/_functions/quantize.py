@@ -224,5 +224,5 @@ def native_fp8(device: torch.device | str | int | None = None) -> Format:
     ):
         return "e4m3"
     index = torch.cuda.current_device() if where is None or where.index is None else where.index
-    result: Format = native.gpu_facts(index).native_fp8
+    result: Format = native.gpu_facts(index)["native_fp8"]
     return result
