@@ -18,7 +18,13 @@ namespace narrowcast::kernels::sm90 {
 template <class C>
 class Fp8WeightLoop {
   static constexpr bool kFolds = C::kDecoding == Decoding::e2m1;
+  static constexpr bool kNarrows = C::kGrouped || (C::kSplitK && C::kLone);
   using Weights = uint32_t[8];  // of a unit, which is two groups of 32 columns with an MMA each
+
+  struct Step {
+    Weights weights[2];
+    device::FloatPair factors;
+  };
 
  public:
   NC_DEVICE Fp8WeightLoop(C::Storage& storage, const BlockShare<C>& work, const AccumulatorLayout<C>& layout)
@@ -28,7 +34,7 @@ class Fp8WeightLoop {
         ring_(storage, work, layout),
         place_(layout.warp, layout.lane) {}
 
-  // A grouped kernel's MMAs are only as wide as the tile's live `tokens` need.
+  // With kNarrows, the MMAs are only as wide as the tile's live `tokens` need.
   NC_DEVICE void run(Sums<C>& sums, uint32_t tokens = C::kTokens) {
     const problem::Operand& w = work_.args.problem.w[0];
     const typename C::Panel& panel = storage_.stages[ring_.stage()].panels[layout_.panel()];
@@ -47,7 +53,7 @@ class Fp8WeightLoop {
       run_without_promotion(sums, steps);
     } else {
       constexpr int kNarrowest = C::kSplitK ? 16 : 32;
-      run_from_width<C::kGrouped ? kNarrowest : C::kColumns>(sums, steps, tokens);
+      run_from_width<kNarrows ? kNarrowest : C::kColumns>(sums, steps, tokens);
     }
   }
 
@@ -138,7 +144,49 @@ class Fp8WeightLoop {
     if constexpr (Width < C::kColumns) {
       if (tokens > Width) return run_from_width<Width + formats::smaller(Width, 32)>(sums, steps, tokens);
     }
-    run_promoting<Width>(sums, steps);
+    clear(sums);
+    if constexpr (C::kLone) {
+      run_decoding_ahead<Width>(sums, steps);
+    } else {
+      run_promoting<Width>(sums, steps);
+    }
+    if constexpr (kFolds) {
+      NC_UNROLL
+      for (int i = 0; i < Width / 2; ++i) sums[0][i] *= of_row(factors_, i);
+    }
+  }
+
+  NC_DEVICE void decode(Step& step) const {
+    decode(0, step.weights[0]);
+    decode(1, step.weights[1]);
+    step.factors = step_factors();
+  }
+
+  // The next step is decoded while this one is multiplied.
+  template <int Width>
+  NC_DEVICE void run_decoding_ahead(Sums<C>& sums, int steps) {
+    hw::Accumulator<Width> partial;
+    const auto multiply = [&](const Step& step, Step& next) {
+      hw::mma_fence();
+      start<Width, false>(partial, step.weights[0], 0, 0);
+      start<Width, true>(partial, step.weights[1], 0, 1);
+      hw::mma_commit();
+      const uint32_t stage = advance();
+      if (--steps > 0) {
+        ring_.wait();
+        decode(next);
+      }
+      hw::mma_wait<0>();
+      ring_.release(stage);
+      promote<Width, !kFolds>(sums, partial, 0, step.factors);
+      return steps > 0;
+    };
+    Step even;
+    Step odd;
+    decode(even);
+    NC_NO_UNROLL
+    while (multiply(even, odd) && multiply(odd, even)) {
+    }
   }
 
   // Registers hold the partial sums of only 128 tokens, so more take two turns with the same weights.
@@ -147,32 +195,25 @@ class Fp8WeightLoop {
     constexpr int kWidth = Tokens > 128 ? Tokens / 2 : Tokens;
     uint32_t partial[kWidth / 2];  // nvcc 12.4 fails on hw::Accumulator of a local constant
     bool arrived = true;
-    clear(sums);
     NC_NO_UNROLL
     do {
       if (!arrived) ring_.wait();
-      Weights weights[2];
-      decode(0, weights[0]);
-      decode(1, weights[1]);
-      const device::FloatPair factors = step_factors();
+      Step step;
+      decode(step);
       NC_UNROLL
       for (int first = 0; first < Tokens; first += kWidth) {
         const bool last = first + kWidth == Tokens;
         hw::mma_fence();
-        start<kWidth, false>(partial, weights[0], first, 0);
-        start<kWidth, true>(partial, weights[1], first, 1);
+        start<kWidth, false>(partial, step.weights[0], first, 0);
+        start<kWidth, true>(partial, step.weights[1], first, 1);
         hw::mma_commit();
         const uint32_t stage = last ? advance() : 0;
         if (last) arrived = ring_.arrived();
         hw::mma_wait<0>();
         if (last) ring_.release(stage);
-        promote<kWidth, !kFolds>(sums, partial, first, factors);
+        promote<kWidth, !kFolds>(sums, partial, first, step.factors);
       }
     } while (--steps > 0);
-    if constexpr (kFolds) {
-      NC_UNROLL
-      for (int i = 0; i < Tokens / 2; ++i) sums[0][i] *= of_row(factors_, i);
-    }
   }
 
   NC_DEVICE void run_without_promotion(Sums<C>& sums, int steps) {

@@ -37,7 +37,11 @@ NC_DEVICE void consume(typename C::Storage& storage, const BlockWork<C>& work,
     // These threads would only be waiting for the first stage.
     storage.epilogue.load(work.args.problem, work.first_tile, C::left_to_epilogue(work.args),
                           device::thread_index(), C::kConsumers);
-    loop.run(sums);
+    if constexpr (C::kWeightOnly) {
+      loop.run(sums, hw::uniform(work.first_tile.rows));
+    } else {
+      loop.run(sums);
+    }
     split_k_epilogue(storage.stages, work, layout, work.first_tile, storage.epilogue, sums);
   } else {
     std::conditional_t<C::kWeightOnly, DirectEpilogue<C>, TmaEpilogue<C>> epilogue(storage, work.args,

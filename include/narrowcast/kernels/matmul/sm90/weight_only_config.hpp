@@ -40,6 +40,9 @@ struct WeightOnlyShape {
   static constexpr uint32_t kDepth = kStageUnits * formats::kUnitColumns;
   static constexpr uint32_t kConsumers = kPanels * Slices * hw::kWarpgroupThreads;
 
+  // A lone warpgroup has no other to work while it waits for its MMAs.
+  static constexpr bool kLone = kPanels * Slices == 1;
+
   static constexpr DecodingFacts kFacts = facts_of(D);
   static constexpr uint32_t kUnitBytes = 4 * formats::UnitOrder{kFacts.format}.words();
   static constexpr uint32_t kScales =

@@ -13,6 +13,7 @@ namespace narrowcast::kernels::sm90 {
 template <class C>
 class WeightOnlyLoop {
   static constexpr int kPairs = formats::UnitOrder{C::kFacts.format}.pairs();
+  static constexpr bool kNarrows = C::kGrouped || (C::kSplitK && C::kLone);
   using Accumulator = hw::Accumulator<C::kColumns>;
   using Weights = uint32_t[16];
 
@@ -29,7 +30,7 @@ class WeightOnlyLoop {
         scales_(work.args.problem.w[0], layout.slice() * C::kSliceUnits * formats::kUnitColumns,
                 layout.row(0, 0) % formats::kPanelRows) {}
 
-  // A grouped kernel's MMAs are only as wide as the tile's live `tokens` need.
+  // With kNarrows, the MMAs are only as wide as the tile's live `tokens` need.
   NC_DEVICE void run(Sums<C>& sums, uint32_t tokens = C::kTokens) {
     Accumulator accumulator{};
     // In a persistent kernel the MMAs set the pace, so a loop without scales would only add code.
@@ -55,12 +56,11 @@ class WeightOnlyLoop {
              16 * (layout_.warp % 4 * 32 + layout_.lane);
     scales_at_ = panel.scales + (M == ScaleMode::any ? 0 : scales_.first_scale());
     offsets_at_ = panel.scales + scales_.first_offset();
-    if constexpr (C::kGrouped) {
+    if constexpr (kNarrows) {
       run_from_width<M, C::kColumns / (M == ScaleMode::any ? 2 : 4)>(accumulator, tokens);
-    } else if constexpr (C::kSplitK && (C::kConsumers > hw::kWarpgroupThreads || M == ScaleMode::none)) {
+    } else if constexpr (C::kSplitK) {
       run_stage_by_stage<M>(accumulator);
     } else {
-      // A lone warpgroup has no other to work while it waits for its MMAs.
       run_overlapping_stages<M>(accumulator);
     }
     hw::pin(accumulator);
@@ -118,7 +118,7 @@ class WeightOnlyLoop {
 
   // For so few tokens, wgmma takes as long as for 64, and mma.sync is quicker. Its registers have the same
   // layout.
-  static constexpr bool by_warp(int width) { return C::kGrouped && width <= 16; }
+  static constexpr bool by_warp(int width) { return kNarrows && width <= 16; }
 
   template <int Width>
   NC_DEVICE void multiply_by_warp(Accumulator& accumulator, const Weights& weights, int unit) const {
@@ -194,7 +194,6 @@ class WeightOnlyLoop {
     Weights weights[2];
     uint32_t previous = 0;
     const int steps = steps_of_slice(work_, layout_);
-    if (C::kSlices > 1 && steps == 0) return;
     hw::pin(accumulator);
     int step = 0;
     NC_NO_UNROLL
