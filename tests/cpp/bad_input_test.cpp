@@ -98,6 +98,24 @@ class BadCall : public OnDevice {
 
 INSTANTIATE_TEST_SUITE_P(Devices, BadCall, ::testing::ValuesIn(all_devices()), device_name);
 
+TEST_P(BadCall, Slots) {
+  const QuantizeOptions options{.rows = RowSlots(reinterpret_cast<const int32_t*>(at(8192)), {4})};
+  q = quantized_layout({2, 2, 2, 2, 64}, presets::fp8_token).view({at(1024), at(6144)});
+  for (const Dims& strides :
+       {Dims{2048, 512, 192, 64, 1}, Dims{512, 256, 96, 64, 1}, Dims{64, 32, 256, 128, 1},
+        Dims{-512, 256, 128, 64, 1}, Dims{1024, 512, 256, 128, 2}}) {
+    q.data.strides = strides;
+    EXPECT_THAT(refused(options), HasSubstr("at most three must step through its rows, with no overlap"));
+  }
+  q.data.strides = {512, 256, 128, 64, 1};
+  EXPECT_THAT(refused({.rows = RowSlots(reinterpret_cast<const int32_t*>(at(1088)), {4})}),
+              HasSubstr("rows"));
+  EXPECT_THAT(refused({.rows = RowSlots(static_cast<const int64_t*>(nullptr), {4})}),
+              HasSubstr("rows is a null pointer"));
+  EXPECT_THAT(refused(rms_norm_quantize(context, x, spare(DType::bf16, {64}), q, {}, options)),
+              HasSubstr("belong to quantize"));
+}
+
 TEST_P(BadCall, Input) {
   const TensorView good = x;
   x.dtype = DType::int32;

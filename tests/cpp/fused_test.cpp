@@ -107,6 +107,19 @@ TEST_P(Fused, TheNormDoesNotDependOnTheKernelOrTheOtherRows) {
   }
 }
 
+// Another order of the sum would change about one value in several thousand.
+TEST_P(Fused, ShortRowsAreAddedAsOtherKernelsAddThem) {
+  for (const int64_t k : {24, 128, 200, 256}) {
+    Case call{presets::int8_group128, {300, k}, moderate(random, DType::fp16, 300 * k, 4)};
+    call.norm_weight = moderate(random, DType::fp16, k, 4);
+    const Result tuned = run_quantize(device(), call);
+    call.choices.general = true;
+    const Result general = run_quantize(device(), call);
+    EXPECT_TRUE(same_bytes(tuned.y, general.y)) << call;
+    EXPECT_TRUE(same_bytes(tuned, general)) << call;
+  }
+}
+
 TEST_P(Fused, SwiGluClampsTheGateFromAboveAndTheUpProjectionFromBothSides) {
   Case call{presets::fp8_token,
             {1, 6},

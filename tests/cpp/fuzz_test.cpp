@@ -33,6 +33,7 @@ QuantizeOptions quantize_options(Fuzzer& f, const Dims& shape, const Scheme& sch
       options.zero_point = f.view(layout.zero_point);
       [[fallthrough]];
     case 5: options.global_scale = f.view(layout.global_scale); break;
+    case 6: options.importance = f.view(f.float_type(), {last_size(shape)}); break;
     default: break;
   }
   return options;

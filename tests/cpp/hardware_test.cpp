@@ -64,11 +64,13 @@ TEST_P(Hardware, InputsThatArriveLateAreSeen) {
       const QuantizedLayout layout = quantized_layout(shape, preset.scheme);
       const Buffer data(device(), layout.data.bytes());
       const Buffer scale(device(), layout.scale.bytes());
+      const Buffer zero_point(device(), layout.zero_point.bytes());
       const Buffer global_scale(device(), layout.global_scale.bytes());
       const Buffer values(device(), x.bytes.size());
       const Buffer workspace(device(), plan::kPartialsBytes);
       const Context context{device(), stream.get(), workspace.span()};
-      const QuantizedView q = layout.view({data.data(), scale.data(), nullptr, global_scale.data()});
+      const QuantizedView q =
+          layout.view({data.data(), scale.data(), zero_point.data(), global_scale.data()});
       const LateCopy args{inputs.data(), staged.data(), static_cast<uint32_t>(staged.size())};
 
       support::gpu::capture(stream, [&] {
@@ -77,8 +79,9 @@ TEST_P(Hardware, InputsThatArriveLateAreSeen) {
         require(dequantize(context, q, TensorView::contiguous(values.data(), DType::bf16, shape)));
       })();
       const Result expected = run_quantize(Device::cpu(), call);
-      EXPECT_TRUE(
-          same_bytes({preset.scheme, shape, data.read(), scale.read(), {}, global_scale.read()}, expected))
+      EXPECT_TRUE(same_bytes(
+          {preset.scheme, shape, data.read(), scale.read(), zero_point.read(), global_scale.read()},
+          expected))
           << call;
       EXPECT_TRUE(same_bytes(values.read(), run_dequantize(Device::cpu(), expected, DType::bf16))) << call;
     }
