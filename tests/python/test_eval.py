@@ -62,6 +62,21 @@ def test_the_figures_are_the_models_own(capsys, device, folder):
         assert rows[name] == pytest.approx(expected, rel=1e-3)
 
 
+def test_each_window_has_the_special_tokens_and_no_text_is_lost(folder):
+    from tokenizers import Tokenizer, processors
+
+    from narrowcast._checkpoint.texts import windows_of
+
+    tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A <s>", special_tokens=[("<s>", 1)])
+    tokenizer.save(path)
+    words = [word for word in TEXT.split() if word in ("cat", "sat", "the")]
+    windows = windows_of(" ".join(words), folder, small_model().config, 10)
+    assert {(int(each[0, 0]), int(each[0, -1])) for each in windows} == {(1, 1)}
+    assert {each.numel() for each in windows[:-1]} == {10}
+    assert [tokenizer.id_to_token(int(token)) for each in windows for token in each[0, 1:-1]] == words
+
+
 def test_a_checkpoint_scores_as_its_scheme_does(capsys, tmp_path, folder):
     nc.convert(folder, out := tmp_path / "out", "int4_group32", calibration=tmp_path / "text", progress=False)
     options = [

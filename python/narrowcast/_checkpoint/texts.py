@@ -43,8 +43,14 @@ def windows_of(text: str, folder: Path, config: Any, window: int) -> list[Tensor
         tokenizer.model_max_length,
         getattr(config.get_text_config(), "max_position_embeddings", window),
     )
-    windows = tokenizer(text, truncation=True, max_length=window, return_overflowing_tokens=True).input_ids
-    return [torch.tensor([each]) for each in windows]
+    # Asked for overflowing windows, tokenizers 0.23.2 drops most of the text.
+    whole = tokenizer(text, return_special_tokens_mask=True, return_tensors="pt", verbose=False)
+    tokens, plain = whole.input_ids[0], torch.where(whole.special_tokens_mask[0] == 0)[0]
+    if len(plain) == 0:
+        raise ValueError(f"the tokenizer of {folder} finds no token in the text")
+    before, body, after = tokens.tensor_split([int(plain[0]), int(plain[-1]) + 1])
+    parts = body.split(max(window - len(before) - len(after), 1))
+    return [torch.cat([before, part, after])[None] for part in parts]
 
 
 def calibration_batches(path: PathLike, folder: Path, model: Any) -> list[dict[str, Tensor]]:
