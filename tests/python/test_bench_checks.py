@@ -1,6 +1,7 @@
 """The checks that keep a wrong kernel out of the benchmarks and the tuning table."""
 
 import json
+import types
 
 import pytest
 import torch
@@ -156,13 +157,24 @@ def test_bench_quantize_refuses_one_wrong_code_or_scale(device, monkeypatch, ope
 
         return run
 
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    # First, since vLLM calls torch.compile as it is imported.
     libraries = quantizer_peers.libraries(torch.ones(1, device=device))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     peers = ["eager", *(name for name, offered in libraries.items() if operation in offered)]
     assert list(quantizers.compare(operation, (300, 384), device, peers)["us"]) == ["narrowcast", *peers]
     monkeypatch.setattr(quantizers, "ours", wrong)
     with pytest.raises(RuntimeError, match=f"^{operation} is wrong at 300x384: 1 of .* {part} "):
         quantizers.compare(operation, (300, 384), device, [])
+
+
+def test_bench_linear_leaves_out_a_peer_that_cannot_start(monkeypatch, capsys):
+    def fails(_):
+        raise ModuleNotFoundError("No module named 'moved'")
+
+    monkeypatch.setattr(product_peers, "_int4pack", fails)
+    monkeypatch.setattr(product_peers.importlib.util, "find_spec", lambda name: name == "torch")
+    assert product_peers.installed("weights_int4_group128", types.SimpleNamespace(shape=(1, 2, 3))) == {}
+    assert "int4pack failed at 1x2x3, and is left out: ModuleNotFoundError" in capsys.readouterr().out
 
 
 def test_bench_quantize_leaves_out_a_peer_that_is_wrong_at_one_shape(monkeypatch, capsys, tmp_path):

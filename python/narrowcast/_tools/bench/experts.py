@@ -15,7 +15,7 @@ from torch.utils import _pytree
 from narrowcast._tools import routings, timing
 from narrowcast._tools.bench.expert_peers import PEERS
 from narrowcast._tools.bench.expert_weights import DISTINCT, OPERATIONS, Forward, Weights
-from narrowcast._tools.bench.verdict import admit
+from narrowcast._tools.bench.verdict import admit, leave_out
 from narrowcast._tools.experts_reference import ExpertsReference
 
 OURS = "narrowcast"
@@ -42,8 +42,7 @@ def _excusing(name: str, where: str, failures: list[str]) -> Iterator[None]:
         if name == OURS:
             raise
         failures.append(f"{name} at {where}: {traceback.format_exc()}")
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        print(f"{name} failed at {where}, and is left out: {reason}", flush=True)
+        leave_out(name, where, error)
 
 
 def _title(w: Weights) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._tools import timing
+from narrowcast._tools.bench.verdict import leave_out
 from narrowcast._tools.bench.vllm_weights import for_marlin, marlin_type, utilities, vllm, words
 from narrowcast._tools.product_reference import ProductReference
 
@@ -197,8 +198,11 @@ def installed(operation: str, layer: Layer) -> dict[str, Contender]:
     # Its time grows with M: at 1024 rows, one call takes milliseconds.
     if layer.shape[0] <= 128:
         peers.append(("weights_int4_group128", "int4pack", "torch", _int4pack))
-    return {
-        f"{operation} by {name}": make(layer)
-        for of, name, module, make in peers
-        if of == operation and importlib.util.find_spec(module)
-    }
+    contenders = {}
+    for of, name, module, make in peers:
+        if of == operation and importlib.util.find_spec(module):
+            try:
+                contenders[f"{operation} by {name}"] = make(layer)
+            except Exception as error:  # another release of a peer can fail in any way
+                leave_out(name, "x".join(map(str, layer.shape)), error)
+    return contenders

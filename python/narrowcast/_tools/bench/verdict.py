@@ -12,3 +12,8 @@ def admit(name: str, shape: Sequence[int], fault: str | None, *, peer: bool = Fa
         raise RuntimeError(message)
     print(f"{message}; it is left out")
     return False
+
+
+def leave_out(name: str, where: str, error: Exception) -> None:
+    reason = f"{type(error).__name__}: {error}".splitlines()[0]
+    print(f"{name} failed at {where}, and is left out: {reason}", flush=True)
