@@ -89,6 +89,8 @@ def start(case: Case, folder: Path, back_ends: tuple[str, str] | None) -> tuple[
     """In a process of its own. Returns the seconds that it took, and some log-probabilities."""
     global _engine
     os.environ |= {"NARROWCAST_VLLM": str(int(back_ends is None)), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    # DeepGEMM would compile for every size. The calls below compile those that are timed.
+    os.environ["VLLM_DEEP_GEMM_WARMUP"] = "skip"
     began = time.perf_counter()
     import vllm
     from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
