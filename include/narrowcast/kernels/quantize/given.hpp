@@ -52,8 +52,10 @@ NC_DEVICE void quantize_given(QuantizeArgs args) {
   store_margins(args);
 }
 
+// The general one would spill in 32 registers.
 template <class R>
-NC_KERNEL void quantize_given_scale(const QuantizeArgs arguments) {
+NC_KERNEL_OF(device::kMaxThreads, R::kGeneral ? 1 : 0)
+void quantize_given_scale(const QuantizeArgs arguments) {
   quantize_given<R, Family::given_scale>(R::pin(arguments));
 }
 
