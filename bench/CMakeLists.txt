@@ -20,7 +20,7 @@ foreach(family sm90 mma)
 endforeach()
 
 if(NARROWCAST_TESTS)
-  add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x1000)
+  add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x296)
   add_test(NAME bench-products COMMAND narrowcast-bench --ops=products --shapes=20x144x384 --plans=all)
   add_test(NAME bench-experts COMMAND narrowcast-bench --ops=experts --shapes=1x5x2x144x160,7x5x2x144x160 --plans=all)
 endif()

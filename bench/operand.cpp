@@ -36,6 +36,7 @@ Operand::Operand(Device device, const std::optional<Scheme>& scheme, DType dtype
   codes_ = Rotation(device, layout_.data.bytes(), copies);
   if (scheme) {
     scales_ = Rotation(device, layout_.scale.bytes(), copies);
+    zero_points_ = Rotation(device, layout_.zero_point.bytes(), copies);
     global_scale_ = Buffer(device, sizeof(float));
     // A given amax makes a slice's codes those of the whole.
     const float amax = 5;
@@ -46,6 +47,7 @@ Operand::Operand(Device device, const std::optional<Scheme>& scheme, DType dtype
     require(
         quantize({.device = device}, TensorView::contiguous(values.data(), dtype, shape), view(0), options));
     scales_.repeat_first();
+    if (scheme->zero_point) zero_points_.repeat_first();
   } else {
     codes_.buffer.write(values.read());
   }
@@ -61,8 +63,7 @@ Operand::Operand(Device device, const std::optional<Scheme>& scheme, DType dtype
 }
 
 QuantizedView Operand::view(size_t call) const {
-  return layout_.view(
-      {.data = codes_.at(call), .scale = scales_.at(call), .global_scale = global_scale_.data()});
+  return layout_.view({codes_.at(call), scales_.at(call), zero_points_.at(call), global_scale_.data()});
 }
 
 Factor Operand::at(size_t call) const {

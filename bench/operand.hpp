@@ -19,7 +19,7 @@ class Operand {
           int64_t first_row, size_t copies = 1, bool prepacked = false);
 
   Factor at(size_t call) const;
-  size_t bytes() const { return layout_.data.bytes() + layout_.scale.bytes(); }
+  size_t bytes() const { return layout_.data.bytes() + layout_.scale.bytes() + layout_.zero_point.bytes(); }
 
  private:
   QuantizedView view(size_t call) const;
@@ -28,6 +28,7 @@ class Operand {
   std::optional<PrepackedView> packed_;  // then in `codes_`
   Rotation codes_;
   Rotation scales_;
+  Rotation zero_points_;
   support::Buffer global_scale_;
 };
 
