@@ -59,9 +59,12 @@ class MatchesReference : public OnDevice {
            << " for " << Case{q.scheme, q.shape, {dtype}};
   }
 
-  // Runs a call that the kernel is meant for.
-  static ::testing::AssertionResult exercise(const Instance& kernel, Random& random,
-                                             std::vector<size_t>& launched) {
+  static bool is_norm(const Instance& kernel) {
+    return kernel.family == Family::normalized || kernel.family == Family::short_normalized;
+  }
+
+  // All but the values of a call that the kernel is meant for.
+  static Case call_for(const Instance& kernel, Random& random, std::vector<size_t>& launched) {
     Case call{.scheme = {kernel.format, Block::tensor(), kernel.scale_format}, .shape = {3, 1040}};
     call.choices = {.general = kernel.general(),
                     .two_pass = true,
@@ -76,7 +79,6 @@ class MatchesReference : public OnDevice {
       call.scale = Values::of(DType::fp32, {0.01F});
       if (call.scheme.zero_point) call.zero_point = Values::of(DType::int32, {-3});
     }
-    const bool norm = kernel.family == Family::normalized || kernel.family == Family::short_normalized;
     if (kernel.family == Family::rows || kernel.family == Family::row_slices) {
       call.scheme.block = Block::token();
       call.shape = {2, 2064};
@@ -89,7 +91,7 @@ class MatchesReference : public OnDevice {
     call.x_placement.gap = 16;
     if (kernel.flat) call.shape = {3120};
     if (kernel.input == kernels::Input::ragged) call.shape = {9, 1041};
-    if (norm) call.scheme.block = kernel.group == 0 ? Block::token() : Block::group(kernel.group);
+    if (is_norm(kernel)) call.scheme.block = kernel.group == 0 ? Block::token() : Block::group(kernel.group);
     if (kernel.family == Family::short_normalized) call.shape = {37, 8 * random.between(1, 32)};
     if (kernel.family == Family::transposed) {
       call.scheme.block = random.pick({Block::token(), Block::group(32), Block::tile()});
@@ -107,6 +109,13 @@ class MatchesReference : public OnDevice {
       call.scheme.block = Block::tile();
       call.shape = {130, kernel.input == kernels::Input::ragged ? 269 : 144};
     }
+    return call;
+  }
+
+  static ::testing::AssertionResult exercise(const Instance& kernel, Random& random,
+                                             std::vector<size_t>& launched) {
+    Case call = call_for(kernel, random, launched);
+    const bool norm = is_norm(kernel);
     const DType dtype = kernel.general() ? DType::bf16 : kernel.dtype;
     if (kernel.family == Family::dequantize)
       return dequantizes(random.quantized(call.scheme, call.shape), dtype, call);
