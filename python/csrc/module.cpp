@@ -38,7 +38,6 @@ void parse(PyObject* arguments, const char* format, Targets&... targets) {
 // For Py_BuildValue's "N", which takes over the reference.
 PyObject* text_of(std::string_view text) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is passed too
-
   return PyUnicode_FromStringAndSize(text.data(), std::ssize(text));
 }
 
