@@ -14,8 +14,12 @@ from narrowcast._layers.linear import float_weight
 Importance = Mapping[str, Tensor]
 
 
+def is_searchable(of: Scheme) -> bool:
+    return of.block[0] == 1
+
+
 def check_searchable(of: Scheme) -> None:
-    if of.block[0] != 1:
+    if not is_searchable(of):
         raise ValueError(
             f"the scales of {label(of)} span rows, and so cannot be searched; "
             "leave the calibration out, or use a scheme with a scale for each row or group"

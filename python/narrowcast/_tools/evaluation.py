@@ -10,6 +10,7 @@ from narrowcast._checkpoint.config import Description
 from narrowcast._checkpoint.hub import find_folder
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.texts import calibration_batches, read_text, windows_of
+from narrowcast._layers.importance import is_searchable
 from narrowcast._tools.accuracy import Score, score
 from narrowcast.transformers import NarrowcastConfig
 
@@ -72,4 +73,4 @@ class Evaluation:
 
 
 def _is_searchable(scheme: str) -> bool:
-    return nc.PRESETS[scheme.partition(":")[0]].block[0] == 1
+    return is_searchable(nc.PRESETS[scheme.partition(":")[0]])
