@@ -4,13 +4,10 @@ add_library(narrowcast_bench_options OBJECT command_line.cpp)
 narrowcast_configure(narrowcast_bench_options)
 
 add_executable(narrowcast-bench
-  expert_workload.cpp floor.cpp main.cpp operand.cpp product_workload.cpp report.cpp timing.cpp workload.cpp)
+  expert_workload.cpp main.cpp operand.cpp product_workload.cpp report.cpp timing.cpp workload.cpp)
 narrowcast_configure(narrowcast-bench)
-target_link_libraries(narrowcast-bench PRIVATE narrowcast_bench_options narrowcast_platform benchmark::benchmark)
-if(NOT NC_BACKEND STREQUAL "none")
-  narrowcast_add_device_source(narrowcast-bench ${NC_KERNEL_LANGUAGE} floor_kernel.cpp)
-  target_compile_definitions(narrowcast-bench PRIVATE NC_BENCH_GPU)
-endif()
+target_link_libraries(narrowcast-bench PRIVATE
+  narrowcast_bench_options narrowcast_floor narrowcast_platform benchmark::benchmark)
 install(TARGETS narrowcast-bench)
 
 foreach(family sm90 mma)

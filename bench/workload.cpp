@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "api/geometry.hpp"
-#include "bench/floor.hpp"
+#include "gpu/floor.hpp"
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scalar.hpp"
 
@@ -227,8 +227,8 @@ double Workload::floor_time(bool plain_launch) {
   const auto code_bytes =
       static_cast<uint32_t>(2 * formats::code_bits(operation_.scheme.format) / size_of(dtype_));
   floor_time_ = median_time([&](size_t copy) {
-    run_floor(context(choices),
-              {values_.at(copy), codes_.at(copy), (value_bytes_ + 15) / 16, code_bytes, writes_values});
+    require(gpu::run_floor(context(choices), {values_.at(copy), codes_.at(copy), (value_bytes_ + 15) / 16,
+                                              code_bytes, writes_values}));
   });
   return *floor_time_;
 }

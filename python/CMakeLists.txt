@@ -14,8 +14,8 @@ add_library(torch_stub SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 set_target_properties(torch_stub PROPERTIES OUTPUT_NAME torch)
 
 add_library(narrowcast_operators OBJECT
-  csrc/expert_operators.cpp csrc/fused_operators.cpp csrc/layer_operators.cpp csrc/library.cpp
-  csrc/linear_operators.cpp csrc/operators.cpp csrc/product.cpp csrc/tensors.cpp)
+  csrc/expert_operators.cpp csrc/floor_operator.cpp csrc/fused_operators.cpp csrc/layer_operators.cpp
+  csrc/library.cpp csrc/linear_operators.cpp csrc/operators.cpp csrc/product.cpp csrc/tensors.cpp)
 narrowcast_configure(narrowcast_operators)
 target_include_directories(narrowcast_operators SYSTEM PRIVATE ${torch_folder}/include)
 target_compile_definitions(narrowcast_operators PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
@@ -24,7 +24,8 @@ set_target_properties(narrowcast_operators PROPERTIES CXX_VISIBILITY_PRESET hidd
 Python_add_library(_native MODULE csrc/library_shim.cpp csrc/module.cpp)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
 narrowcast_configure(_native)
-target_link_libraries(_native PRIVATE narrowcast_operators narrowcast -Wl,--no-as-needed torch_stub -Wl,--as-needed)
+target_link_libraries(_native PRIVATE
+  narrowcast_operators narrowcast_floor narrowcast -Wl,--no-as-needed torch_stub -Wl,--as-needed)
 # Keeps our copy of the CUDA runtime, and of the shim's functions, apart from torch's.
 file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__native; local: *; };\n")
 target_link_options(_native PRIVATE -Wl,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)

@@ -1,12 +1,14 @@
 // The floor: a kernel that moves an operation's values and codes, and does nothing else.
+// The benchmarks time it, and the installed C++ library does not hold it.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "narrowcast/context.hpp"
+#include "narrowcast/status.hpp"
 
-namespace narrowcast::bench {
+namespace narrowcast::gpu {
 
 // Each unit is 16 bytes of values and `code_bytes` of codes.
 struct FloorArgs {
@@ -17,8 +19,8 @@ struct FloorArgs {
   bool writes_values = false;
 };
 
-void run_floor(const Context& context, const FloorArgs& args);
+Status run_floor(const Context& context, const FloorArgs& args);
 
 const void* floor_kernel(const FloorArgs& args);
 
-}  // namespace narrowcast::bench
+}  // namespace narrowcast::gpu

@@ -1,7 +1,7 @@
-#include "bench/floor.hpp"
+#include "gpu/floor.hpp"
 #include "narrowcast/device/device.hpp"
 
-namespace narrowcast::bench {
+namespace narrowcast::gpu {
 namespace {
 
 // Every loaded bit reaches the output, or the compiler would narrow the load.
@@ -42,4 +42,4 @@ const void* floor_kernel(const FloorArgs& args) {
                               : kernel_for<uint16_t>(args.writes_values);
 }
 
-}  // namespace narrowcast::bench
+}  // namespace narrowcast::gpu
