@@ -1,4 +1,4 @@
-"""Compares two benchmark files, and exits with 1 if the second is slower or lacks a result."""
+"""Compares two benchmark files, and exits with 1 if narrowcast is slower in the second, or lacks a result."""
 
 import argparse
 import statistics
@@ -22,20 +22,24 @@ def main() -> int:
         parser.error(
             f"the files are from {old.device} and {new.device}; times of two devices say nothing of the code"
         )
-    if not old.times.keys() & new.times.keys():
+    olds, news = (
+        {key: case["us"][results.OURS] for key, case in each.cases.items() if results.OURS in case["us"]}
+        for each in (old, new)
+    )
+    if not olds.keys() & news.keys():
         parser.error("the files have no result in common")
 
     failed = False
     ratios = defaultdict(list)
-    for name, before in old.times.items():
-        if name not in new.times:
+    for name, before in olds.items():
+        if name not in news:
             print(f"MISSING  {name}")
             failed = True
             continue
-        ratio = new.times[name] / before
-        ratios[name.partition("/")[0]].append(ratio)
+        ratio = news[name] / before
+        ratios[name.operation].append(ratio)
         if ratio > 1 + arguments.tolerance / 100:
-            print(f"SLOWER   {name}: {before:.2f} to {new.times[name]:.2f} µs ({ratio - 1:+.1%})")
+            print(f"SLOWER   {name}: {before:.2f} to {news[name]:.2f} µs ({ratio - 1:+.1%})")
             failed = True
     for operation, each in ratios.items():
         print(f"{operation}: {statistics.geometric_mean(each) - 1:+.1%} over {len(each)} shapes")

@@ -1,44 +1,71 @@
-"""Reads what the benchmarks write."""
+"""Reads what the benchmarks write, today and in release 0.1."""
 
 import dataclasses
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+OURS = "narrowcast"
+_YARDSTICKS = ("bf16", "_scaled_mm", "_scaled_mm and gate")
+
+
+class Key(NamedTuple):
+    operation: str
+    shape: tuple[int, ...]
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.operation, "x".join(map(str, self.shape)), self.variant)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
     device: str
-    times: dict[str, float]  # microseconds, by "operation/shape"
-    floors: dict[str, float]  # where the benchmark has one
+    versions: dict[str, str]
+    cases: dict[Key, dict[str, Any]]  # each has "us", with the microseconds of each contender
 
 
-def _from_binary(data: Any) -> Results:
-    runs = [run for run in data["benchmarks"] if run["run_type"] == "iteration" and "us" in run]
-    named = {run["name"].partition("/iterations:")[0]: run for run in runs}
-    floors = {name: float(run["floor_us"]) for name, run in named.items() if "floor_us" in run}
-    return Results(data["context"]["device"], {name: float(run["us"]) for name, run in named.items()}, floors)
+def _from_google(data: Any) -> Iterator[dict[str, Any]]:
+    """The binary's --benchmark_out, which is Google Benchmark's own form."""
+    for run in data["benchmarks"]:
+        if run["run_type"] == "iteration" and "us" in run:
+            operation, shape, *variant = run["name"].partition("/iterations:")[0].split("/")
+            case = {"operation": operation, "shape": shape.split("x"), "variant": "/".join(variant)}
+            yield case | {"us": {OURS: run["us"]}}
 
 
-def _from_script(data: Any) -> Results:
-    times: dict[str, float] = {}
-    for result in data["results"]:
-        operation = f"{result['operation']} by " if "operation" in result else ""
-        shape = "x".join(map(str, result["shape"]))
-        times |= {f"{operation}{name}/{shape}": float(time) for name, time in result["us"].items()}
-    return Results(data["device"], times, {})
+def _by_operation(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """In release 0.1, `bench linear` wrote one result for each shape, with ours under their short names."""
+    if "operation" in result:
+        yield result
+        return
+    for name, us in result["us"].items():
+        if name not in _YARDSTICKS and " by " not in name:
+            full = name if name.startswith("weights_") else f"linear_{name}"
+            operation = "gated_fp8_tensor" if name == "gated" else full
+            yield {"operation": operation, "shape": result["shape"], "us": {OURS: us}}
+
+
+def _parsed(data: Any) -> Results:
+    if "benchmarks" in data:
+        device, every = data["context"]["device"], _from_google(data)
+    else:
+        device, every = data["device"], (each for result in data["results"] for each in _by_operation(result))
+    cases = {Key(r["operation"], tuple(map(int, r["shape"])), r.get("variant", "")): r for r in every}
+    return Results(device, data.get("versions", {}), cases)
 
 
 def read(path: Path) -> Results:
-    """The JSON of narrowcast-bench or of `narrowcast bench`. Exits on any other file."""
+    """Exits on a file that no benchmark wrote."""
     try:
-        data = json.loads(path.read_bytes())
-        results = _from_binary(data) if "benchmarks" in data else _from_script(data)
+        results = _parsed(json.loads(path.read_bytes()))
+        positive = all(0 < us < math.inf for case in results.cases.values() for us in case["us"].values())
     except OSError as error:
         raise SystemExit(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SystemExit(f"{path} is not the JSON of one of narrowcast's benchmarks ({error!r})") from None
-    if not all(0 < time < math.inf for time in results.times.values()):
+    if not positive:
         raise SystemExit(f"{path} holds a time that is not a positive number")
     return results

@@ -1,17 +1,14 @@
 """The checks that keep a wrong kernel out of the benchmarks and the tuning table."""
 
-import json
-import types
-
 import pytest
 import torch
 
 import narrowcast as nc
 from helpers import randn
-from narrowcast._cli import main
 from narrowcast._functions import grouped, linear
 from narrowcast._tools import tune
-from narrowcast._tools.bench import product_peers, products, quantizer_peers, quantizers
+from narrowcast._tools.bench import product_peers, products
+from narrowcast._tools.bench.operations import PRODUCTS
 from narrowcast._tools.product_reference import ProductReference
 
 DEEPEST = 7168  # of the standard layers, where a lost step is the smallest share of a sum
@@ -38,37 +35,44 @@ def layer(device, monkeypatch):
     return product_peers.Layer(1, 128, DEEPEST, device)
 
 
-@pytest.mark.parametrize("operation", products.OPERATIONS)
+@pytest.mark.parametrize("operation", PRODUCTS)
 def test_bench_linear_refuses_a_lost_step_of_k(layer, monkeypatch, operation):
-    assert list(products.checked_calls([operation], layer, False)) == [
-        products.yardstick(operation),
-        operation,
+    assert list(products.checked_calls([operation], layer, [], [])) == [
+        ("", products.yardstick(operation)),
+        (operation, "narrowcast"),
     ]
     for name in ("linear", "gated_linear"):
         monkeypatch.setattr(nc, name, losing_a_step(getattr(nc, name)))
-    with pytest.raises(RuntimeError, match=f"^{operation} is wrong at 1x128x{DEEPEST}"):
-        products.checked_calls([operation], layer, False)
+    with pytest.raises(RuntimeError, match=f"^{operation} by narrowcast is wrong at 1x128x{DEEPEST}"):
+        products.checked_calls([operation], layer, [], [])
 
 
-def test_bench_linear_checks_yardsticks_and_peers(layer, monkeypatch, capsys):
-    def installed(operation, layer):
-        right = products.ours(operation, layer)
-        return {"right": right, "wrong": right._replace(call=lambda i: right.call(i) * 1.05)}
-
-    monkeypatch.setattr(product_peers, "installed", installed)
-    assert list(products.checked_calls(["weights_nvfp4"], layer, True)) == ["bf16", "weights_nvfp4", "right"]
-    assert "wrong is wrong" in capsys.readouterr().out
+def test_bench_linear_checks_yardsticks_and_peers(layer, monkeypatch):
+    right, failures = products.ours("weights_nvfp4", layer), []
+    makers = {
+        "right": lambda _: right,
+        "wrong": lambda _: right._replace(call=lambda i: right.call(i) * 1.05),
+        "broken": lambda layer: layer.missing,
+        "unwanted": lambda _: right,
+    }
+    peers = [product_peers.Peer("weights_nvfp4", name, "torch", make) for name, make in makers.items()]
+    monkeypatch.setattr(product_peers, "PEERS", peers)
+    calls = products.checked_calls(["weights_nvfp4"], layer, ["right", "wrong", "broken"], failures)
+    assert [name for _, name in calls] == ["bf16", "narrowcast", "right"]
+    assert "by wrong is wrong" in failures[0]
+    assert "AttributeError" in failures[1]
     monkeypatch.setattr(torch, "mm", losing_a_step(torch.mm))
     with pytest.raises(RuntimeError, match=r"^bf16 is wrong"):
-        products.checked_calls(["weights_nvfp4"], layer, True)
+        products.checked_calls(["weights_nvfp4"], layer, [], [])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 128, 128), (128, 4096, DEEPEST), (4096, 14336, 4096)])
 def test_bench_linear_admits_every_installed_contender(shape, capsys):
     layer = product_peers.Layer(*shape)
-    for operation in products.OPERATIONS:
-        assert operation in products.checked_calls([operation], layer, True)
+    for operation in products.USUAL:
+        calls = products.checked_calls([operation], layer, product_peers.NAMES, [])
+        assert (operation, "narrowcast") in calls
     assert "left out" not in capsys.readouterr().out
 
 
@@ -127,63 +131,3 @@ def test_the_tuner_refuses_a_wrong_grouped_product(device, monkeypatch, a, w, ga
     for wrong in (losing_a_step(right), with_the_next_expert):
         monkeypatch.setattr(grouped, name, wrong)
         assert not trial.is_right(plans[0])
-
-
-def one_code_off(codes, scales):
-    # The lowest bit could be the other side of a tie.
-    codes.view(torch.uint8)[-1, -1] ^= 2
-    return codes, scales
-
-
-def one_scale_off(codes, scales):
-    scales = scales.clone()
-    if scales.itemsize == 1:
-        scales.view(torch.uint8).view(-1)[-1] -= 2
-    else:
-        scales.view(-1)[-1] *= 1.04
-    return codes, scales
-
-
-@pytest.mark.parametrize(("damage", "part"), [(one_code_off, "codes"), (one_scale_off, "scales")])
-@pytest.mark.parametrize("operation", quantizers.OPERATIONS)
-def test_bench_quantize_refuses_one_wrong_code_or_scale(device, monkeypatch, operation, damage, part):
-    right = quantizers.ours
-
-    def wrong(*arguments):
-        def run(x):
-            q = right(*arguments)(x)
-            q.data, q.scale = damage(q.data, q.scale)
-            return q
-
-        return run
-
-    # First, since vLLM calls torch.compile as it is imported.
-    libraries = quantizer_peers.libraries(torch.ones(1, device=device))
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    peers = ["eager", *(name for name, offered in libraries.items() if operation in offered)]
-    assert list(quantizers.compare(operation, (300, 384), device, peers)["us"]) == ["narrowcast", *peers]
-    monkeypatch.setattr(quantizers, "ours", wrong)
-    with pytest.raises(RuntimeError, match=f"^{operation} is wrong at 300x384: 1 of .* {part} "):
-        quantizers.compare(operation, (300, 384), device, [])
-
-
-def test_bench_linear_leaves_out_a_peer_that_cannot_start(monkeypatch, capsys):
-    def fails(_):
-        raise ModuleNotFoundError("No module named 'moved'")
-
-    monkeypatch.setattr(product_peers, "_int4pack", fails)
-    monkeypatch.setattr(product_peers.importlib.util, "find_spec", lambda name: name == "torch")
-    assert product_peers.installed("weights_int4_group128", types.SimpleNamespace(shape=(1, 2, 3))) == {}
-    assert "int4pack failed at 1x2x3, and is left out: ModuleNotFoundError" in capsys.readouterr().out
-
-
-def test_bench_quantize_leaves_out_a_peer_that_is_wrong_at_one_shape(monkeypatch, capsys, tmp_path):
-    right = quantizer_peers._int8_token
-    monkeypatch.setattr(
-        quantizer_peers, "_int8_token", lambda x: one_code_off(*right(x)) if len(x) == 2 else right(x)
-    )
-    options = ["--ops=int8_token", "--peers=eager", "--device=cpu", f"--json={tmp_path / 'out.json'}"]
-    assert main(["bench", "quantize", *options, "--shapes", "1x128", "2x128"]) == 0
-    assert "int8_token by eager is wrong at 2x128" in capsys.readouterr().out
-    results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [list(each["us"]) for each in results] == [["narrowcast", "eager"], ["narrowcast"]]

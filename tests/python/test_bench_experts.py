@@ -1,7 +1,6 @@
 """narrowcast bench experts: its routings, its checks, its peers and its summary."""
 
 import itertools
-import json
 
 import pytest
 import torch
@@ -10,7 +9,9 @@ import narrowcast as nc
 from narrowcast._cli import main
 from narrowcast._tools import routings, timing
 from narrowcast._tools.bench import expert_peers, experts
-from narrowcast._tools.bench.expert_weights import OPERATIONS, Weights
+from narrowcast._tools.bench.expert_weights import Weights
+from narrowcast._tools.bench.operations import EXPERT_LAYERS
+from narrowcast._tools.bench.record import Record
 from narrowcast._tools.shapes import EXPERTS
 
 
@@ -41,7 +42,7 @@ def small(operation, device):
     return Weights(operation, 7, 3, 200, 72, device)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", EXPERT_LAYERS)
 def test_a_lost_slot_of_ours_ends_the_run(device, operation):
     w = small(operation, device)
     batch, among = experts.Batch(w, 5, "skewed"), experts.contenders(w, [], [])
@@ -54,7 +55,7 @@ def test_a_lost_slot_of_ours_ends_the_run(device, operation):
 
 def from_stacks(w):
     """A peer that is our layer, on the padded and joined tensors that real ones get."""
-    activations, of = OPERATIONS[w.operation]
+    _, activations, of, _ = EXPERT_LAYERS[w.operation]
     first, second = (
         nc.Quantized(data, scale, of, global_scale=rest[0].flatten() if rest else None)
         for data, scale, *rest in w.stacks(lambda q: [part for part in q._parts() if part is not None])
@@ -62,7 +63,7 @@ def from_stacks(w):
     return nc.Experts(*first.chunk(2, 1), second, activations=activations)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", EXPERT_LAYERS)
 def test_peers_get_the_same_values_when_padded(device, monkeypatch, operation):
     monkeypatch.setitem(experts.PEERS, "padded", expert_peers.Peer((), {operation: (256, 128)}, from_stacks))
     w, failures = small(operation, device), []
@@ -105,21 +106,17 @@ def test_a_run_goes_on_past_bad_peers_and_compares_with_the_best(device, monkeyp
         monkeypatch.setitem(experts.PEERS, name, expert_peers.Peer((), {"weights_mxfp4": (1, 1)}, make))
     monkeypatch.setitem(experts.PEERS, "absent", expert_peers.Peer(("no_such_package",), {}, from_stacks))
     layers = [Weights("weights_mxfp4", 4, k, 64, 32, device) for k in (1, 4)]
-    report = json.loads(
-        json.dumps(experts.run(layers, [1, 3], ["uniform", "skewed"], ["absent", *makers], True))
-    )
+    record = Record(device)
+    experts.run(record, layers, [1, 3], ["uniform", "skewed"], ["absent", *makers], True)
 
-    assert [(each["tokens"], each["routing"]) for each in report["results"][:3]] == [
-        (1, "uniform"),
-        (3, "uniform"),
-        (3, "skewed"),
-    ]
-    assert report["results"][0]["us"] == {"narrowcast": 8, "slow": 20, "best": 10}
-    assert report["results"][0]["floor_us"] == pytest.approx(3 * 64 * 32 * (1 / 2 + 1 / 32) / 3e6)
-    assert {each.split()[0] for each in report["failures"]} == {"broken", "wrong"}
+    cases = [(each["shape"][0], each["variant"]) for each in record.results[:3]]
+    assert cases == [(1, "uniform"), (3, "uniform"), (3, "skewed")]
+    assert record.results[0]["us"] == {"narrowcast": 8, "slow": 20, "best": 10}
+    assert record.results[0]["floor_us"] == pytest.approx(3 * 64 * 32 * (1 / 2 + 1 / 32) / 3e6)
+    assert {each.split()[0] for each in record.failures} == {"broken", "wrong"}
     out = capsys.readouterr().out
     assert "absent needs no_such_package" in out
-    assert out.splitlines()[-2].split() == ["weights_mxfp4,", "uniform", "0.400", "0.400"]
+    assert out.splitlines()[-2].split() == ["experts_mxfp4", "uniform", "0.400", "0.400"]
 
 
 def test_the_command_checks_without_timing(capsys):

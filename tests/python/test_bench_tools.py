@@ -28,7 +28,7 @@ def from_script(us):
         (from_binary(a=1, b=2), from_binary(a=1.04, b=1), 0, "b: -50.0% over 1 shapes"),
         (from_binary(a=1, b=2), from_binary(a=1.06, b=2), 1, "SLOWER   a/1x8: 1.00 to 1.06"),
         (from_binary(a=1, b=2), from_binary(a=1), 1, "MISSING  b/1x8"),
-        (from_script(1), "\ufeff" + from_script(2), 1, "SLOWER   gated/1x8x8"),
+        (from_script(1), "\ufeff" + from_script(2), 1, "SLOWER   gated_fp8_tensor/1x8x8"),
         (from_binary(a=1), from_binary("Other", a=1), 2, "Card and Other"),
         (from_binary(a=1), from_script(1), 2, "no result in common"),
         (from_binary(a=0), from_binary(a=1), 1, "old.json holds a time"),

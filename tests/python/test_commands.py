@@ -170,6 +170,8 @@ def test_bench_times_the_quantizers(device, tmp_path):
     ]
     assert main(["bench", "quantize", "--ops", "int8_token", "mxfp4", *options]) == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert {each["variant"] for each in results} == {"", *["between"] * (device.type == "cuda")}
+    results = [each for each in results if each["variant"] == ""]
     assert [(each["operation"], list(each["us"])) for each in results] == [
         (name, ["narrowcast", "eager"]) for name in ("int8_token", "mxfp4")
     ]
@@ -182,7 +184,7 @@ def test_bench_times_the_matmuls(capsys):
         main(["bench", "linear", "--ops", "fp8_token", "weights_nvfp4", "--layers", "256x512", "--rows", "3"])
         == 0
     )
-    assert "3x256x512: _scaled_mm" in capsys.readouterr().out
+    assert "linear_fp8_token 3x256x512: narrowcast" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

@@ -1,25 +1,57 @@
 """Time the quantizers, the matmuls and layers of experts beside torch and any installed peer."""
 
 import argparse
-import json
+import functools
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from narrowcast._cli.options import default_device, device, two_sizes
-from narrowcast._tools import routings
-from narrowcast._tools.bench import cliffs, expert_weights, experts, products, quantizers
-from narrowcast._tools.bench.expert_peers import PEERS
-from narrowcast._tools.shapes import DECODE, EXPERTS, LAYERS, ODD_LAYERS, PREFILL, TOKENS
+from narrowcast._tools import routings, shapes
+from narrowcast._tools.bench import (
+    cliffs,
+    expert_peers,
+    expert_weights,
+    experts,
+    host,
+    paths,
+    product_peers,
+    products,
+    quantizer_peers,
+    quantizers,
+    search,
+)
+from narrowcast._tools.bench.operations import EXPERT_LAYERS, PRODUCTS, QUANTIZERS
+from narrowcast._tools.bench.record import Record, recording
+from narrowcast._tools.shapes import DECODE, EXPERTS, LAYERS, ODD_LAYERS, PREFILL, ROWS, TOKENS
 
-_shape = two_sizes(
-    "a shape such as 16x4096, with K a multiple of 128", lambda m, k: m * k > 0 and k % 128 == 0
-)
-_layer = two_sizes(
-    "NxK in multiples of 128, such as 4096x7168", lambda n, k: n * k > 0 and n % 128 == k % 128 == 0
-)
-_any_layer = two_sizes("NxK, such as 1280x3420", lambda n, k: n * k > 0)
+Part = Callable[[Record, argparse.Namespace], None]
+
+_SHAPE_LISTS = ("few", "sample", "standard")
+_shape = two_sizes(f"a shape such as 16x4096, or one of {', '.join(_SHAPE_LISTS)}", lambda m, k: m * k > 0)
+_layer = two_sizes("NxK, such as 4096x7168", lambda n, k: n * k > 0)
+
+
+def _shapes(text: str) -> list[tuple[int, int]]:
+    return shapes.listed(text) if text in _SHAPE_LISTS else [_shape(text)]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _one_of(names: Collection[str], needed: str) -> Callable[[str], str]:
+    """For names that are too many to list as choices."""
+
+    def parse(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {needed}")
+        return text
+
+    return parse
 
 
 def _mixture(text: str) -> tuple[int, ...]:
@@ -33,33 +65,45 @@ def _mixture(text: str) -> tuple[int, ...]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parts = parser.add_subparsers(metavar="PART", help="without one, a short run of the first two")
-    quantize = parts.add_parser("quantize", help="the quantizers")
-    quantize.set_defaults(run=_run_quantizers)
-    add = quantize.add_argument
-    add("--ops", nargs="*", choices=quantizers.OPERATIONS, default=quantizers.OPERATIONS)
-    add("--shapes", nargs="+", type=_shape, metavar="MxK", help="(default: a few with K = 4096)")
-    add("--peers", nargs="*", choices=quantizers.PEERS, default=quantizers.PEERS)
+
+    def part(name: str, what: str, runs: Part, *, has_peers: bool = False) -> Callable[..., argparse.Action]:
+        one = parts.add_parser(name, help=what, description=f"Times {what}.")
+        one.set_defaults(run=functools.partial(_run_part, name, runs), check_only=False, device=None)
+        one.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+        if has_peers:
+            text = "time nothing; the peers still compile and cache their kernels"
+            one.add_argument("--check-only", action="store_true", help=text)
+        return one.add_argument
+
+    add = part("quantize", "the quantizers", _run_quantizers, has_peers=True)
+    plain = ", ".join(name for name, each in QUANTIZERS.items() if not each.prefix)
+    prefixes = ", ".join(dict.fromkeys(f"{each.prefix}_" for each in QUANTIZERS.values() if each.prefix))
+    known = f"one of {plain}, or one of those after a prefix that it can take: {prefixes}"
+    operation = _one_of(QUANTIZERS, known)
+    add("--ops", nargs="*", type=operation, default=quantizer_peers.OPERATIONS, metavar="OP", help=known)
+    lists = ", ".join(_SHAPE_LISTS)
+    add("--shapes", nargs="+", type=_shapes, metavar="MxK", help=f"or a list: {lists} (default: few)")
+    add(
+        "--peers",
+        nargs="*",
+        # SGLang's kernels were once a package of that name.
+        type=lambda name: "sglang" if name == "sgl_kernel" else name,
+        choices=quantizer_peers.PEERS,
+        default=list(quantizer_peers.PEERS),
+    )
     add("--device", type=device, help="(default: cuda if there is a GPU, else cpu)")
 
-    linear = parts.add_parser("linear", help="the matmuls, on a GPU")
-    linear.set_defaults(run=_run_products)
-    add = linear.add_argument
-    add("--ops", nargs="+", choices=products.OPERATIONS, default=list(products.OPERATIONS))
+    add = part("linear", "the matmuls, on a GPU", _run_products, has_peers=True)
+    known = f"one of {', '.join(PRODUCTS)}"
+    add("--ops", nargs="+", type=_one_of(PRODUCTS, known), default=products.USUAL, metavar="OP", help=known)
     add("--layers", nargs="+", type=_layer, default=LAYERS, metavar="NxK")
-    add("--rows", nargs="+", type=int, default=DECODE + PREFILL, metavar="M")
-    add("--no-peers", action="store_true", help="time the yardsticks and nothing else beside us")
+    add("--rows", nargs="+", type=_count, default=DECODE + PREFILL, metavar="M")
+    add("--peers", nargs="*", choices=product_peers.NAMES, default=product_peers.NAMES)
+    add("--no-peers", action="store_true", help="time cuBLAS and nothing else beside us")
     add("--batch-invariant", action="store_true", help="also time each of ours with batch_invariant=True")
 
-    sweep = parts.add_parser("cliffs", help="unusual operands and sizes beside bf16, on a GPU")
-    sweep.set_defaults(run=_run_cliffs)
-    add = sweep.add_argument
-    add("--layers", nargs="*", type=_any_layer, default=ODD_LAYERS, metavar="NxK", help="for the presets")
-    add("--rows", nargs="+", type=int, default=cliffs.ROWS, metavar="M")
-
-    layer = parts.add_parser("experts", help="a whole layer of experts, on a GPU")
-    layer.set_defaults(run=_run_experts)
-    add = layer.add_argument
-    add("--ops", nargs="+", choices=expert_weights.OPERATIONS, default=list(expert_weights.OPERATIONS))
+    add = part("experts", "a whole layer of experts, on a GPU", _run_experts, has_peers=True)
+    add("--ops", nargs="+", choices=EXPERT_LAYERS, default=list(EXPERT_LAYERS))
     add(
         "--layers",
         nargs="+",
@@ -68,75 +112,83 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ExKxHxI",
         help=f"experts, top k, hidden and intermediate sizes, or a name (default: {' '.join(EXPERTS)})",
     )
-    add("--tokens", nargs="+", type=int, default=TOKENS, metavar="T")
+    add("--tokens", nargs="+", type=_count, default=TOKENS, metavar="T")
     add("--routings", nargs="+", choices=routings.KINDS, default=list(routings.KINDS))
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    add(
-        "--check-only",
-        action="store_true",
-        help="time nothing; the peers still compile and cache their kernels",
-    )
-    for part in (quantize, linear, sweep, layer):
-        part.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    add("--peers", nargs="*", choices=expert_peers.PEERS, default=list(expert_peers.PEERS))
+
+    add = part("cliffs", "matmuls of unusual operands and sizes beside bf16, on a GPU", _run_cliffs)
+    add("--layers", nargs="*", type=_layer, default=ODD_LAYERS, metavar="NxK", help="for the presets")
+    add("--rows", nargs="+", type=_count, default=ROWS, metavar="M")
+
+    add = part("paths", "the quantizers' options and presets beside the floor, on a GPU", _run_paths)
+    add("--only", default="", metavar="TEXT", help="only the operations whose name holds the text")
+
+    add = part("search", "the search for scales on Llama 3 8B's weights, on a GPU", _run_search)
+    searched = [name for name, each in QUANTIZERS.items() if each.prefix == "searched"]
+    add("--ops", nargs="+", choices=searched, default=search.USUAL, metavar="OP", help=", ".join(searched))
+
+    part("host", "what an eager call costs the host, on a GPU", lambda record, _: host.run(record))
 
 
-def _write(results: dict[str, Any], path: Path | None) -> None:
-    if path is not None:
-        path.write_text(json.dumps(results, indent=1), encoding="utf-8")
-
-
-def _run_quantizers(arguments: argparse.Namespace) -> None:
+def _run_part(name: str, runs: Part, arguments: argparse.Namespace) -> None:
     where = arguments.device or torch.device(default_device())
-    with torch.cuda.device(where if where.type == "cuda" else -1):
-        _write(quantizers.run(arguments.ops, arguments.shapes, arguments.peers, where), arguments.json)
+    if where.type != "cuda" and name != "quantize" and not arguments.check_only:
+        raise RuntimeError(f"bench {name} needs a GPU, and torch finds none")
+    with torch.cuda.device(where if where.type == "cuda" else -1), recording(arguments.json, where) as record:
+        runs(record, arguments)
 
 
-def _check_products(arguments: argparse.Namespace) -> None:
-    if min(arguments.rows) < 1:
-        raise ValueError("--rows must be positive")
-    if not torch.cuda.is_available():
-        raise RuntimeError("timing the matmuls needs a GPU, and torch finds none")
+def _few(where: torch.device) -> list[tuple[int, int]]:
+    return [(m, k) for m, k in shapes.listed("few") if where.type == "cuda" or m <= 1024]
 
 
-def _run_products(arguments: argparse.Namespace) -> None:
-    _check_products(arguments)
-    results = products.run(
-        arguments.ops, arguments.layers, arguments.rows, not arguments.no_peers, arguments.batch_invariant
+def _run_quantizers(record: Record, arguments: argparse.Namespace) -> None:
+    some = [shape for each in arguments.shapes or [_few(record.device)] for shape in each]
+    quantizers.run(record, arguments.ops, some, arguments.peers, not arguments.check_only)
+
+
+def _run_products(record: Record, arguments: argparse.Namespace) -> None:
+    products.run(
+        record,
+        arguments.ops,
+        [(m, n, k) for m in arguments.rows for n, k in arguments.layers],
+        [] if arguments.no_peers else arguments.peers,
+        batch_invariant=arguments.batch_invariant,
+        timed=not arguments.check_only,
     )
-    _write(results, arguments.json)
 
 
-def _run_cliffs(arguments: argparse.Namespace) -> None:
-    _check_products(arguments)
-    _write(cliffs.run(arguments.layers, arguments.rows), arguments.json)
-
-
-def _run_experts(arguments: argparse.Namespace) -> None:
-    if min(arguments.tokens) < 1:
-        raise ValueError("--tokens must be positive")
-    if torch.cuda.is_available():
-        where = torch.device("cuda", torch.cuda.current_device())
-    elif arguments.check_only:
-        where = torch.device("cpu")
-    else:
-        raise RuntimeError("timing the experts needs a GPU, and torch finds none")
+def _run_experts(record: Record, arguments: argparse.Namespace) -> None:
     # They are made one at a time, since each holds its matrices.
     layers = (
-        expert_weights.Weights(operation, count, k, hidden, intermediate, where)
+        expert_weights.Weights(operation, count, k, hidden, intermediate, record.device)
         for operation in arguments.ops
         for count, k, hidden, intermediate in arguments.layers
     )
-    results = experts.run(
-        layers, arguments.tokens, arguments.routings, arguments.peers, not arguments.check_only
-    )
-    _write(results, arguments.json)
+    timed = not arguments.check_only
+    experts.run(record, layers, arguments.tokens, arguments.routings, arguments.peers, timed)
+
+
+def _run_cliffs(record: Record, arguments: argparse.Namespace) -> None:
+    cliffs.run(record, arguments.layers, arguments.rows)
+
+
+def _run_paths(record: Record, arguments: argparse.Namespace) -> None:
+    cases = [case for case in paths.cases() if arguments.only in case.operation]
+    if not cases:
+        raise ValueError(f"no operation of bench paths has {arguments.only!r} in its name")
+    paths.run(record, cases)
+
+
+def _run_search(record: Record, arguments: argparse.Namespace) -> None:
+    search.run(record, arguments.ops, shapes.named(search.MODEL))
 
 
 def run(_: argparse.Namespace) -> None:
     """Leaves out whatever would have to be compiled."""
-    quantizers.run(quantizers.OPERATIONS, [], ["eager"], torch.device(default_device()))
-    if torch.cuda.is_available():
-        print()
-        products.run(
-            [name for name in products.OPERATIONS if name != "gated"], LAYERS[:1], [1, 128, 4096], True
-        )
+    with recording(None, torch.device(default_device())) as record:
+        quantizers.run(record, quantizer_peers.OPERATIONS, _few(record.device), ["eager"])
+        if record.device.type == "cuda":
+            print()
+            operations = [name for name in products.USUAL if name != "gated"]
+            products.run(record, operations, [(m, *LAYERS[0]) for m in (1, 128, 4096)], ["int4pack"])

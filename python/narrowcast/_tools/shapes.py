@@ -1,21 +1,29 @@
-"""The standard shapes of docs/performance.md."""
+"""The sizes in shapes.txt."""
 
-SHAPES = [
-    *((m, k) for k in (4096, 8192) for m in (1, 2, 16, 32, 64, 128, 192, 256, 512, 1024, 16384, 163840)),
-    *((1, 128), (1, 7168), (8, 128), (8, 7168), (32, 1536), (128, 7168)),
-]
-LAYERS = [(4096, 4096), (7168, 2048), (4096, 7168), (14336, 4096)]
-ODD_LAYERS = [
-    *((2880, 2880), (896, 4864), (4864, 896), (4304, 1152), (1152, 4304)),
-    *((3420, 1280), (1280, 3420), (576, 7168), (2048, 10944), (1536, 2048)),
-]
-DECODE, PREFILL = [1, 32, 128], [1024, 4096, 32768]
+from typing import Any
 
-# The count of experts, top k, H and I.
-EXPERTS = {
-    "qwen3_30b": (128, 8, 2048, 768),
-    "mixtral": (8, 2, 4096, 14336),
-    "deepseek_v3_tp8": (256, 8, 7168, 256),
-    "gpt_oss_20b": (32, 4, 2880, 2880),
-}
-TOKENS = [1, 16, 128, 1024, 8192]
+from narrowcast._tools.lists import lines
+
+
+def named(name: str) -> dict[str, Any]:
+    """A list's entries, each as a number or a tuple. One that has no name is found by its text."""
+    entries: dict[str, Any] = {}
+    for entry in (word for words in lines("shapes.txt", name) for word in words):
+        key, _, text = entry.rpartition("=")
+        sizes = tuple(map(int, text.split("x")))
+        entries[key or text] = sizes if len(sizes) > 1 else sizes[0]
+    return entries
+
+
+def listed(name: str) -> list[Any]:
+    return list(named(name).values())
+
+
+SHAPES: list[tuple[int, int]] = listed("standard")
+LAYERS: list[tuple[int, int]] = listed("layers")
+ODD_LAYERS: list[tuple[int, int]] = listed("odd_layers")
+DECODE: list[int] = listed("decode")
+PREFILL: list[int] = listed("prefill")
+ROWS: list[int] = listed("rows")
+EXPERTS: dict[str, tuple[int, int, int, int]] = named("experts")
+TOKENS: list[int] = listed("tokens")

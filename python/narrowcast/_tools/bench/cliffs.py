@@ -12,12 +12,10 @@ import narrowcast as nc
 from narrowcast._core.scheme import PRESETS
 from narrowcast._tools import timing
 from narrowcast._tools.bench.product_peers import YARDSTICKS, Contender, Layer
+from narrowcast._tools.bench.record import OURS, Record, Result, sizes
 from narrowcast._tools.bench.verdict import admit
 from narrowcast._tools.product_reference import ProductReference
-from narrowcast._tools.shapes import ODD_LAYERS
-
-ROWS = [1, 32, 128, 512, 1024, 4096]
-_SQUARE = (4096, 4096)
+from narrowcast._tools.shapes import LAYERS, ODD_LAYERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Case:
     activations: str | nc.Scheme | None
     weights: str | nc.Scheme
     form: Literal["layer", "plain", "prepacked", "transposed"] = "layer"
-    size: tuple[int, int] = _SQUARE
+    size: tuple[int, int] = LAYERS[0]
 
     def limit(self, m: int) -> float:
         """Over bf16's time. Twice that is allowed where each call must copy the weight."""
@@ -88,8 +86,7 @@ def contender(case: Case, layer: Layer) -> Contender:
     return Contender(lambda i: nc.linear(factor(i), held[i], out=out[i]), reference)
 
 
-def measure(some: Sequence[Case], layer: Layer) -> list[float]:
-    """Each case's time over bf16's."""
+def measure(some: Sequence[Case], layer: Layer) -> list[dict[str, float]]:
     calls: list[Callable[[int], Tensor]] = [YARDSTICKS["bf16"](layer).call]
     for case in some:
         call, reference = contender(case, layer)
@@ -98,28 +95,28 @@ def measure(some: Sequence[Case], layer: Layer) -> list[float]:
     m, n, k = layer.shape
     length = min(timing.calls_for(4 * m * n * k), 64)
     bf16, *times = timing.median_times([timing.Chain(call, length) for call in calls], 5, 2)
-    return [time / bf16 for time in times]
+    return [{OURS: time, "bf16": bf16} for time in times]
 
 
-def run(layers: Sequence[tuple[int, int]], rows: Sequence[int]) -> dict[str, Any]:
-    """Prints as it goes."""
-    title, every = torch.cuda.get_device_name(), cases(layers)
-    print(f"{title}; time over bf16's, with a * where it is over the limit\n")
+def _ratio(result: Result) -> float:
+    return float(result["us"][OURS] / result["us"]["bf16"])
+
+
+def run(record: Record, layers: Sequence[tuple[int, int]], rows: Sequence[int]) -> None:
+    every = cases(layers)
+    print("Our time over bf16's, with a * where it is over the limit\n")
     print(f"{'M':52}", *(f"{m:>5} " for m in rows))
-    results: list[dict[str, Any]] = []
     for n, k in dict.fromkeys(case.size for case in every):
         some = [case for case in every if case.size == (n, k)]
-        by_m = [measure(some, Layer(m, n, k)) for m in rows]
-        for case, ratios in zip(some, zip(*by_m, strict=True), strict=True):
+        by_m = [measure(some, Layer(m, n, k, record.device)) for m in rows]
+        for case, times in zip(some, zip(*by_m, strict=True), strict=True):
             row = [
-                {"case": case.name, "shape": (m, n, k), "ratio": ratio, "limit": case.limit(m)}
-                for m, ratio in zip(rows, ratios, strict=True)
+                record.add("linear", (m, n, k), us, case.name, limit=case.limit(m))
+                for m, us in zip(rows, times, strict=True)
             ]
-            cells = (f"{r['ratio']:5.2f}{'*' if r['ratio'] > r['limit'] else ' '}" for r in row)
+            cells = (f"{_ratio(r):5.2f}{'*' if _ratio(r) > r['limit'] else ' '}" for r in row)
             print(f"{f'{n}x{k}':12}{case.name:40}", *cells, flush=True)
-            results += row
-    over = [r for r in results if r["ratio"] > r["limit"]]
-    print(f"\n{len(over)} of {len(results)} are over the limit")
-    for r in sorted(over, key=lambda r: r["limit"] / r["ratio"]):
-        print(f"{r['case']} at {'x'.join(map(str, r['shape']))}: {r['ratio']:.2f}, against {r['limit']}")
-    return {"device": title, "results": results}
+    over = [r for r in record.results if _ratio(r) > r["limit"]]
+    print(f"\n{len(over)} of {len(record.results)} are over the limit")
+    for r in sorted(over, key=lambda r: r["limit"] / _ratio(r)):
+        print(f"{r['variant']} at {sizes(r['shape'])}: {_ratio(r):.2f}, against {r['limit']}")

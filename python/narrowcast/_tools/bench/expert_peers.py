@@ -1,7 +1,6 @@
-"""Other libraries' layers of experts, on our codes and scales. The calls are those of vLLM 0.35."""
+"""Other libraries' layers of experts, on our codes and scales. The calls are those of vLLM 0.36."""
 
 import functools
-import importlib
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +10,15 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._tools.bench.expert_weights import Forward, Weights
-from narrowcast._tools.bench.vllm_weights import for_marlin, marlin_type, utilities, vllm, words
+from narrowcast._tools.bench.operations import EXPERT_LAYERS
+from narrowcast._tools.bench.vllm_weights import (
+    for_marlin,
+    humming_schemas,
+    marlin_type,
+    utilities,
+    vllm,
+    words,
+)
 
 
 def _moe(name: str) -> Any:
@@ -112,14 +119,6 @@ def _marlin(w: Weights) -> Forward:
     )
 
 
-_HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
-    "fp8_block128": {"b_dtype": "float8e4m3", "weight_scale_group_size_n": 128},
-    "weights_int4_group128": {"b_dtype": "uint4"},
-    "weights_mxfp4": {"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0"},
-    "weights_nvfp4": {"b_dtype": "float4e2m1", "bs_dtype": "float8e4m3", "weight_scale_2_type": "tensor"},
-}
-
-
 def _humming_layer(w: Weights) -> Any:
     """A module that holds the weights under vLLM's names, in Humming's order."""
     layer: Any = torch.nn.Module()
@@ -129,20 +128,17 @@ def _humming_layer(w: Weights) -> Any:
         for name, part in zip(("weight", "weight_scale", "weight_scale_2"), parts, strict=False):
             shaped = part.flatten() if name == "weight_scale_2" else part
             setattr(layer, f"{prefix}_{name}", torch.nn.Parameter(shaped, requires_grad=False))
-    schemas, group = importlib.import_module("humming.schema"), w.distinct[0].up.scheme.block[1]
-    inputs = {"a_dtype": "float8e4m3", "input_scale_group_size": 128} if w.operation == "fp8_block128" else {}
+    inputs, weights = humming_schemas(*EXPERT_LAYERS[w.operation][1:3])
     utilities("humming.moe").convert_to_humming_moe_kernel_format(
         layer,
-        weight_schema=schemas.HummingWeightSchema(
-            weight_scale_group_size=group, **_HUMMING_WEIGHTS[w.operation]
-        ),
-        input_schema=schemas.HummingInputSchema(**inputs),
+        weight_schema=weights,
+        input_schema=inputs,
         allow_input_schema_fallback=False,
     )
     return layer
 
 
-def _humming(name: str, w: Weights) -> Forward:
+def _humming_experts(name: str, w: Weights) -> tuple[Any, Forward]:
     layer, contexts = _humming_layer(w), vllm("forward_context")
     scales = utilities("humming.moe").get_humming_moe_quant_config(layer)
     experts = getattr(_moe("experts.fused_humming_moe"), name)(layer.moe_config, scales)
@@ -157,6 +153,31 @@ def _humming(name: str, w: Weights) -> Forward:
             setattr(experts, f"{product}_tuning_config_str", json.dumps([[0, 2**30, choice]]))
         with contexts.override_forward_context(context):
             return apply(x, ids, weights)
+
+    return experts, forward
+
+
+def _humming(name: str, w: Weights) -> Forward:
+    return _humming_experts(name, w)[1]
+
+
+def _humming_products(w: Weights) -> Forward:
+    """Runs the whole layer. In a graph, it only repeats the two products of such a run on the same ids."""
+    experts, whole = _humming_experts("HummingIndexedExperts", w)
+    multiply, made = experts.humming_forward, {}
+
+    def forward(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if torch.cuda.is_current_stream_capturing():
+            return [product() for product in made[ids.data_ptr()]][-1]
+        products = made[ids.data_ptr()] = []
+
+        def noting(name: str, inputs: Tensor, **others: Any) -> Any:
+            # The inputs lie in a workspace that other layers overwrite.
+            products.append(functools.partial(multiply, name, inputs.clone(), **others))
+            return products[-1]()
+
+        experts.humming_forward = noting
+        return whole(x, ids, weights)
 
     return forward
 
@@ -175,6 +196,10 @@ _HUMMING = {
     "weights_mxfp4": (32, 32),
     "weights_nvfp4": (32, 32),
 }
+_FP8_BY_4_BITS = dict.fromkeys(("fp8_mxfp4", "fp8_int4"), (128, 128))
+
+# This peer does less than a layer, so it is never the best one.
+PRODUCTS_ALONE = "humming_products"
 
 PEERS = {
     "torch": Peer((), _CHANNELS, _torch),
@@ -187,9 +212,10 @@ PEERS = {
     "deepgemm": Peer(("vllm",), _BLOCKS, functools.partial(_eight_bit, "deep_gemm_moe", "DeepGemmExperts")),
     "marlin": Peer(("vllm",), {name: (256, 128) for name in _HUMMING if name not in _BLOCKS}, _marlin),
     "humming_indexed": Peer(
-        ("vllm", "humming"), _HUMMING, functools.partial(_humming, "HummingIndexedExperts")
+        ("vllm", "humming"), _HUMMING | _FP8_BY_4_BITS, functools.partial(_humming, "HummingIndexedExperts")
     ),
     "humming_grouped": Peer(
         ("vllm", "humming"), _HUMMING, functools.partial(_humming, "HummingGroupedExperts")
     ),
+    PRODUCTS_ALONE: Peer(("vllm", "humming"), {"fp8_mxfp4": (128, 128)}, _humming_products),
 }

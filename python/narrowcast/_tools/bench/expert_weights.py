@@ -9,22 +9,11 @@ import torch
 from torch import Tensor
 
 import narrowcast as nc
+from narrowcast._tools.bench.operations import EXPERT_LAYERS
 from narrowcast._tools.experts_reference import Expert
 
 # Expert e has the values of expert e % DISTINCT in memory of its own, which keeps the reference cheap.
 DISTINCT = 5
-
-# The activations' scheme, or None for bf16, and the weights'.
-OPERATIONS: dict[str, tuple[nc.Scheme | None, nc.Scheme]] = {
-    "fp8_block128": (nc.scheme("fp8_group128"), nc.scheme("fp8_block128")),
-    "fp8_token": (nc.scheme("fp8_token"), nc.scheme("fp8_token")),
-    "int8_token": (nc.scheme("int8_token"), nc.scheme("int8_token")),
-    "fp8_mxfp4": (nc.scheme("fp8_token"), nc.scheme("mxfp4")),
-    "fp8_int4": (nc.scheme("fp8_token"), nc.scheme("int4_group128", scale_format="bf16")),
-    "weights_int4_group128": (None, nc.scheme("int4_group128", scale_format="bf16")),
-    "weights_mxfp4": (None, nc.scheme("mxfp4")),
-    "weights_nvfp4": (None, nc.scheme("nvfp4")),
-}
 
 # From tokens, ids and their weights, to tokens.
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -50,7 +39,7 @@ class Weights:
     @functools.cached_property
     def distinct(self) -> list[Expert]:
         generator = torch.Generator(self.device).manual_seed(0)
-        scheme = OPERATIONS[self.operation][1]
+        scheme = EXPERT_LAYERS[self.operation].weights
 
         def matrix(n: int, k: int, more_n: int, more_k: int) -> nc.Quantized:
             n, k = n - more_n, k - more_k
@@ -70,7 +59,7 @@ class Weights:
     def layer(self) -> nc.Experts:
         every = [self.distinct[e % DISTINCT] for e in range(self.experts)]
         gate, up, down = map(nc.stack, zip(*every, strict=True))
-        return nc.Experts(gate, up, down, activations=OPERATIONS[self.operation][0])
+        return nc.Experts(gate, up, down, activations=EXPERT_LAYERS[self.operation].activations)
 
     def stacks(self, convert: Callable[[nc.Quantized], Sequence[Tensor]]) -> list[list[Tensor]]:
         """Stacks what `convert` makes of each matrix: of the gate joined to up, and then of down."""

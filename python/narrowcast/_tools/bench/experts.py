@@ -1,11 +1,9 @@
 """Times a whole layer of experts beside any installed peer."""
 
-import contextlib
 import functools
 import importlib.util
 import statistics
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +11,12 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from narrowcast._tools import routings, timing
-from narrowcast._tools.bench.expert_peers import PEERS
-from narrowcast._tools.bench.expert_weights import DISTINCT, OPERATIONS, Forward, Weights
-from narrowcast._tools.bench.verdict import admit, leave_out
+from narrowcast._tools.bench.expert_peers import PEERS, PRODUCTS_ALONE
+from narrowcast._tools.bench.expert_weights import DISTINCT, Forward, Weights
+from narrowcast._tools.bench.operations import EXPERT_LAYERS
+from narrowcast._tools.bench.record import OURS, Record, Result, best_peer, ours_over, show, show_means, sizes
+from narrowcast._tools.bench.verdict import admit, excusing
 from narrowcast._tools.experts_reference import ExpertsReference
-
-OURS = "narrowcast"
 
 # The floor is an H100's on every card: its memory's rate, and cuBLAS's best for 8 and for 16 bits.
 _BYTES_PER_US = 3.0e6
@@ -31,18 +29,6 @@ _PEER_SLACK = 2
 class Contender(NamedTuple):
     forward: Forward
     hidden: int  # with its padding
-
-
-@contextlib.contextmanager
-def _excusing(name: str, where: str, failures: list[str]) -> Iterator[None]:
-    """A peer can fail in any way, and only our own failure ends the run."""
-    try:
-        yield
-    except Exception as error:
-        if name == OURS:
-            raise
-        failures.append(f"{name} at {where}: {traceback.format_exc()}")
-        leave_out(name, where, error)
 
 
 def _title(w: Weights) -> str:
@@ -63,7 +49,7 @@ def contenders(w: Weights, peers: Sequence[str], failures: list[str]) -> dict[st
     made = {OURS: Contender(w.layer(), w.hidden)}
     for name in peers:
         if multiples := PEERS[name].multiples.get(w.operation):
-            with _excusing(name, _title(w), failures):
+            with excusing(name, _title(w), failures):
                 padded = w.padded(*multiples)
                 made[name] = Contender(PEERS[name].make(padded), padded.hidden)
     return made
@@ -74,6 +60,7 @@ class Batch:
 
     def __init__(self, w: Weights, tokens: int, routing: str) -> None:
         self.weights, self.tokens, self.routing = w, tokens, routing
+        self.shape = tokens, w.experts, w.k, w.hidden, w.intermediate
         generator = torch.Generator(w.device).manual_seed(tokens)
         self.ids = routings.for_chain(routing, tokens, w.experts, w.k, generator)
         random: Any = {"device": w.device, "generator": generator}
@@ -95,13 +82,12 @@ class Batch:
         """Ours, and those of the peers whose results are right."""
         w, calls = self.weights, {}
         first = self._x[0], self.ids[0] % DISTINCT, self._shares[0]
-        reference = ExpertsReference(w.distinct, OPERATIONS[w.operation][0], first)
-        shape = self.tokens, w.experts, w.k, w.hidden, w.intermediate
+        reference = ExpertsReference(w.distinct, EXPERT_LAYERS[w.operation].activations, first)
         for name, contender in among.items():
-            with _excusing(name, str(self), failures):
+            with excusing(name, str(self), failures, peer=name != OURS):
                 call = self._call_of(contender)
                 fault = reference.fault(functools.partial(call, 0), 1 if name == OURS else _PEER_SLACK)
-                admit(f"{w.operation} by {name}", shape, fault)
+                admit(f"{w.operation} by {name}", self.shape, fault)
                 calls[name] = call
         return calls
 
@@ -110,7 +96,7 @@ class Batch:
         w = self.weights
         chosen = statistics.mean(len(ids.unique()) for ids in self.ids)
         size: int = sum(part.nbytes for part in _pytree.tree_leaves(tuple(w.distinct[0])))
-        rate = _OPERATIONS_PER_US[16 if OPERATIONS[w.operation][0] is None else 8]
+        rate = _OPERATIONS_PER_US[16 if EXPERT_LAYERS[w.operation].activations is None else 8]
         return max(chosen * size / _BYTES_PER_US, 6 * self.tokens * w.k * w.hidden * w.intermediate / rate)
 
 
@@ -123,7 +109,9 @@ def measure(
     chains = {}
     for index, batch in enumerate(batches):
         for name, call in calls[index].items():
-            with _excusing(name, str(batch), failures):
+            with excusing(name, str(batch), failures, peer=name != OURS):
+                for each in range(len(batch.ids) if name == PRODUCTS_ALONE else 0):
+                    call(each)
                 chains[index, name] = timing.Chain(call, len(batch.ids))
     times: list[dict[str, float]] = [{} for _ in batches]
     for (index, name), us in zip(chains, timing.median_times([*chains.values()], 7, 2), strict=True):
@@ -131,66 +119,49 @@ def measure(
     return times
 
 
-def summarise(results: list[dict[str, Any]]) -> None:
-    def case(result: dict[str, Any]) -> tuple[Any, ...]:
-        return result["operation"], result["shape"], result["tokens"]
-
-    uniform = {case(r): r["us"][OURS] for r in results if r["routing"] == "uniform"}
-    yardsticks: dict[str, Callable[[dict[str, Any]], float | None]] = {
-        "an H100's floor": lambda r: r["floor_us"],
-        "ours with uniform routing": lambda r: None if r["routing"] == "uniform" else uniform.get(case(r)),
-        "the best peer's": lambda r: min((us for name, us in r["us"].items() if name != OURS), default=None),
+def summarise(results: list[Result]) -> None:
+    times = {(r["operation"], sizes(r["shape"]), r["variant"]): r["us"][OURS] for r in results}
+    weight_only = {
+        product.name: other.name
+        for product in EXPERT_LAYERS.values()
+        for other in EXPERT_LAYERS.values()
+        if product.activations and not other.activations and product.weights == other.weights
     }
-    counts = list(dict.fromkeys(result["tokens"] for result in results))
+    yardsticks: dict[str, Callable[[Result], float | None]] = {
+        "an H100's floor": lambda r: r["floor_us"],
+        "ours with uniform routing": lambda r: (
+            None if r["variant"] == "uniform" else times.get((r["operation"], sizes(r["shape"]), "uniform"))
+        ),
+        "ours with 16-bit activations": lambda r: times.get(
+            (weight_only.get(r["operation"]), sizes(r["shape"]), r["variant"])
+        ),
+        "Humming's two products alone": lambda r: r["us"].get(PRODUCTS_ALONE),
+        "the best peer's": lambda r: best_peer(r, [PRODUCTS_ALONE]),
+    }
     for title, yardstick in yardsticks.items():
-        rows: dict[str, dict[int, list[float]]] = {}
-        for r in results:
-            if (us := yardstick(r)) is not None:
-                row = rows.setdefault(f"{r['operation']}, {r['routing']}", {})
-                row.setdefault(r["tokens"], []).append(r["us"][OURS] / us)
-        if rows:
-            print(f"\nOur time over {title}, as a geometric mean over the layers\n")
-            print(f"{'tokens':36}", *(f"{count:7}" for count in counts))
-        for name, row in rows.items():
-            means = (
-                f"{statistics.geometric_mean(row[count]):7.3f}" if count in row else " " * 7
-                for count in counts
-            )
-            print(f"{name:36}", *means)
+        show_means(f"Our time over {title}", results, ours_over(yardstick))
 
 
 def run(
-    layers: Iterable[Weights], tokens: Sequence[int], kinds: Sequence[str], peers: Sequence[str], timed: bool
-) -> dict[str, Any]:
-    """Prints as it goes. Untimed, it only checks, which also has the peers compile their kernels."""
-    title = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{title}; torch {torch.__version__}; {'µs a call' if timed else 'checks alone'}\n")
-    peers = installed(peers)
-    results: list[dict[str, Any]] = []
-    failures: list[str] = []
+    record: Record,
+    layers: Iterable[Weights],
+    tokens: Sequence[int],
+    kinds: Sequence[str],
+    peers: Sequence[str],
+    timed: bool,
+) -> None:
+    peers, failures = installed(peers), record.failures
     for w in layers:
-        among = contenders(w, peers, failures)
+        among, operation = contenders(w, peers, failures), EXPERT_LAYERS[w.operation].name
         for count in tokens:
             # One token cannot favour an expert.
             batches = [Batch(w, count, kind) for kind in (kinds if count > 1 else ["uniform"])]
             if timed:
-                results += map(_reported, batches, measure(batches, among, failures))
+                for batch, us in zip(batches, measure(batches, among, failures), strict=True):
+                    show(record.add(operation, batch.shape, us, batch.routing, floor_us=batch.floor()))
             for batch in () if timed else batches:
                 print(f"{batch}: right are", ", ".join(batch.checked_calls(among, failures)), flush=True)
             # The memory of finished graphs serves nothing else until then.
             torch.cuda.empty_cache()
         del among
-    summarise(results)
-    return {"device": title, "results": results, "failures": failures}
-
-
-def _reported(batch: Batch, times: dict[str, float]) -> dict[str, Any]:
-    w, floor = batch.weights, batch.floor()
-    print(
-        f"{batch}: floor {floor:.2f},",
-        ", ".join(f"{name} {us:.2f}" for name, us in times.items()),
-        flush=True,
-    )
-    shape = w.experts, w.k, w.hidden, w.intermediate
-    case = {"operation": w.operation, "shape": shape, "tokens": batch.tokens, "routing": batch.routing}
-    return {**case, "floor_us": floor, "us": times}
+    summarise(record.results)

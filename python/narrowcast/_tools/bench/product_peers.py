@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,15 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._tools import timing
-from narrowcast._tools.bench.verdict import leave_out
-from narrowcast._tools.bench.vllm_weights import for_marlin, marlin_type, utilities, vllm, words
+from narrowcast._tools.bench.operations import PRODUCTS
+from narrowcast._tools.bench.vllm_weights import (
+    for_marlin,
+    humming_schemas,
+    marlin_type,
+    utilities,
+    vllm,
+    words,
+)
 from narrowcast._tools.product_reference import ProductReference
 
 
@@ -38,7 +46,9 @@ class Layer:
             self._inputs[scheme] = timing.Rotation(self.x if scheme is None else nc.quantize(self.x, scheme))
         return self._inputs[scheme]
 
-    def weights(self, scheme: str, *, up: bool = False, prepacked: bool = False) -> timing.Rotation:
+    def weights(
+        self, scheme: str | nc.Scheme, *, up: bool = False, prepacked: bool = False
+    ) -> timing.Rotation:
         w = nc.quantize(self.up if up else self.w, scheme)
         return timing.Rotation(nc.prepack(w) if prepacked else w)
 
@@ -155,14 +165,16 @@ def _machete(layer: Layer) -> Contender:
     )
 
 
-def _humming(layer: Layer) -> Contender:
-    (m, n, k), q = layer.shape, nc.quantize(layer.w, nc.scheme("int4_group128", scale_format="bf16"))
-    forward, layers, schemas, tune = (
-        importlib.import_module(f"humming.{name}") for name in ("forward", "layer", "schema", "tune")
+def _humming(operation: str, layer: Layer) -> Contender:
+    (m, n, k), (_, activations, weights, _) = layer.shape, PRODUCTS[operation]
+    # Its scales have 16 bits at most.
+    q = nc.quantize(layer.w, nc.scheme(weights, scale_format="bf16") if weights.format == "int4" else weights)
+    forward, layers, tune = (
+        importlib.import_module(f"humming.{name}") for name in ("forward", "layer", "tune")
     )
-    schema = schemas.HummingWeightSchema(b_dtype="uint4", weight_scale_group_size=128)
+    inputs, schema = humming_schemas(activations, q.scheme)
     with torch.device(q.device):
-        held = layers.HummingLayer(shape_n=n, shape_k=k, weight_config=schema, torch_dtype=torch.bfloat16)
+        held = layers.HummingLayer(n, k, schema, inputs if activations else None, torch_dtype=torch.bfloat16)
     held.load_from_tensors({"weight": words(q), "weight_scale": q.scale})
     held.transform()
     # Humming would compile every kernel in its table, so it gets only the one that it would choose.
@@ -172,37 +184,52 @@ def _humming(layer: Layer) -> Contender:
         "compute_config": json.dumps({"gemm_type": "dense"}),
         "tuning_config": json.dumps([[0, 2**30, config] for low, high, config in table if low < m <= high]),
     }
-    x, w = layer.activations(None), timing.Rotation((held.weight.data, held.weight_scale.data))
-    return Contender(
-        lambda i: forward.humming_forward(held.humming_config, x[i], *w[i], **options),
-        ProductReference(layer.x, [q]),
-    )
+    x, out = layer.activations(activations), layer.outputs(torch.bfloat16)
+    w = timing.Rotation({name: each.data for name, each in held.named_parameters() if "weight" in name})
+
+    def call(i: int) -> Tensor:
+        a = {"inputs": x[i].data, "input_scale": x[i].scale} if activations else {"inputs": x[i]}
+        result: Tensor = forward.humming_forward(held.humming_config, **a, **w[i], outputs=out[i], **options)
+        return result
+
+    # It may leave sums of FP8 products in the tensor cores.
+    return Contender(call, ProductReference(x[0], [q], fast_accum=activations is not None))
 
 
-def installed(operation: str, layer: Layer) -> dict[str, Contender]:
-    peers: list[tuple[str, str, str, Callable[[Layer], Contender]]] = [
-        ("fp8_block128", "DeepGEMM", "deep_gemm", functools.partial(_deep_gemm, "deep_gemm")),
-        (
-            "fp8_block128",
-            "vLLM's DeepGEMM",
-            "vllm",
-            functools.partial(_deep_gemm, "vllm.third_party.deep_gemm"),
-        ),
-        ("weights_int4_group128", "Machete", "vllm", _machete),
-        ("weights_int4_group128", "Humming", "humming", _humming),
-        *(
-            (f"weights_{of}", "Marlin", "vllm", functools.partial(_marlin, of))
-            for of in ("int4_group128", "nvfp4", "mxfp4", "int8_token")
-        ),
-    ]
+class Peer(NamedTuple):
+    operation: str
+    name: str
+    package: str
+    make: Callable[[Layer], Contender]
+    most_rows: float = math.inf
+
+
+PEERS = [
+    Peer("fp8_block128", "deepgemm", "deep_gemm", functools.partial(_deep_gemm, "deep_gemm")),
+    Peer(
+        "fp8_block128", "vllm_deepgemm", "vllm", functools.partial(_deep_gemm, "vllm.third_party.deep_gemm")
+    ),
+    Peer("weights_int4_group128", "machete", "vllm", _machete),
+    *(
+        Peer(name, "humming", "humming", functools.partial(_humming, name))
+        for name in ("weights_int4_group128", "fp8_mxfp4", "fp8_mxfp4_fast", "fp8_int4")
+    ),
+    *(
+        Peer(f"weights_{of}", "marlin", "vllm", functools.partial(_marlin, of))
+        for of in ("int4_group128", "nvfp4", "mxfp4", "int8_token")
+    ),
     # Its time grows with M: at 1024 rows, one call takes milliseconds.
-    if layer.shape[0] <= 128:
-        peers.append(("weights_int4_group128", "int4pack", "torch", _int4pack))
-    contenders = {}
-    for of, name, module, make in peers:
-        if of == operation and importlib.util.find_spec(module):
-            try:
-                contenders[f"{operation} by {name}"] = make(layer)
-            except Exception as error:  # another release of a peer can fail in any way
-                leave_out(name, "x".join(map(str, layer.shape)), error)
-    return contenders
+    Peer("weights_int4_group128", "int4pack", "torch", _int4pack, 128),
+]
+NAMES = list(dict.fromkeys(peer.name for peer in PEERS))
+
+
+def installed(operation: str, layer: Layer, wanted: Sequence[str]) -> dict[str, Callable[[Layer], Contender]]:
+    """Peers take only whole tiles of a weight."""
+    m, n, k = layer.shape
+    return {
+        peer.name: peer.make
+        for peer in (PEERS if n % 128 == k % 128 == 0 else [])
+        if peer.operation == operation and peer.name in wanted and m <= peer.most_rows
+        if importlib.util.find_spec(peer.package)
+    }

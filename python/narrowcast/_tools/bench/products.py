@@ -1,6 +1,5 @@
 """Times the matmuls beside cuBLAS and any installed peer."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,43 +8,36 @@ from torch import Tensor
 
 import narrowcast as nc
 from narrowcast._core.pairs import multiplies_codes
-from narrowcast._core.scheme import as_scheme
 from narrowcast._tools import timing
 from narrowcast._tools.bench import product_peers as peers
+from narrowcast._tools.bench.operations import PRODUCTS
 from narrowcast._tools.bench.product_peers import Contender, Layer
-from narrowcast._tools.bench.verdict import admit
+from narrowcast._tools.bench.record import OURS, Record, Result, best_peer, ours_over, show, show_means, sizes
+from narrowcast._tools.bench.verdict import admit, excusing
 from narrowcast._tools.product_reference import ProductReference
-from narrowcast._tools.shapes import DECODE, PREFILL
 
-WEIGHT_ONLY = ("int4_group128", "nvfp4", "mxfp4", "int8_token", "fp8_token", "hif8_token")
+INVARIANT = "batch_invariant"
+_WEIGHT_ONLY = ("int4_group128", "nvfp4", "mxfp4", "int8_token", "fp8_token", "hif8_token")
+USUAL = [
+    *(name for name, product in PRODUCTS.items() if product.activations and name != "fp8_group128"),
+    *(f"weights_{name}" for name in _WEIGHT_ONLY),
+]
 
-# The activations' scheme, or None for bf16, and the weights'.
-OPERATIONS: dict[str, tuple[str | None, str]] = {
-    "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
-    "fp8_token": ("fp8_token", "fp8_token"),
-    "int8_token": ("int8_token", "int8_token"),
-    "fp8_block128": ("fp8_group128", "fp8_block128"),
-    "fp8_tensor_gelu": ("fp8_tensor", "fp8_tensor"),
-    "fp8_tensor_silu": ("fp8_tensor", "fp8_tensor"),
-    "gated": ("fp8_tensor", "fp8_tensor"),
-    "fp8_mxfp4": ("fp8_token", "mxfp4"),
-    "fp8_mxfp4_fast": ("fp8_token", "mxfp4"),
-    "fp8_int4": ("fp8_token", "int4_group128"),
-    **{f"weights_{name}": (None, name) for name in WEIGHT_ONLY},
-}
+# By operation and contender. A yardstick serves several operations, and has none of its own.
+Calls = dict[tuple[str, str], Callable[[int], Tensor]]
 
 
 def _prepacks(operation: str) -> bool:
-    a, w = OPERATIONS[operation]
-    return a is None or not multiplies_codes(as_scheme(a), as_scheme(w))
+    _, a, w, _ = PRODUCTS[operation]
+    return a is None or not multiplies_codes(a, w)
 
 
 def ours(operation: str, layer: Layer, batch_invariant: bool = False) -> Contender:
-    a_scheme, w_scheme = OPERATIONS[operation]
+    _, a_scheme, w_scheme, option = PRODUCTS[operation]
     a, w = layer.activations(a_scheme), layer.weights(w_scheme, prepacked=_prepacks(operation))
-    fast_accum = operation.endswith("_fast")
+    fast_accum = option == "fast_accum"
     options: Any = {"fast_accum": fast_accum, "batch_invariant": batch_invariant}
-    if operation == "gated":
+    if option == "gated":
         out = layer.outputs(torch.float8_e4m3fn)
         up = layer.weights(w_scheme, up=True)
         return Contender(
@@ -53,7 +45,7 @@ def ours(operation: str, layer: Layer, batch_invariant: bool = False) -> Contend
             layer.gated_reference(a[0], [w[0], up[0]]),
         )
     out = layer.outputs(torch.bfloat16)
-    activation: Any = {"fp8_tensor_gelu": "gelu", "fp8_tensor_silu": "silu"}.get(operation)
+    activation: Any = None if option in ("-", "fast_accum") else option
     bias = layer.bias if activation else None
     return Contender(
         lambda i: nc.linear(a[i], w[i], bias, activation=activation, out=out[i], **options),
@@ -68,70 +60,81 @@ def yardstick(operation: str) -> str:
 
 
 def checked_calls(
-    operations: Sequence[str], layer: Layer, with_peers: bool, batch_invariant: bool = False
-) -> dict[str, Callable[[int], Tensor]]:
-    """Ours, their yardsticks, and those peers whose results are right."""
-    calls: dict[str, Callable[[int], Tensor]] = {}
+    operations: Sequence[str],
+    layer: Layer,
+    wanted: Sequence[str],
+    failures: list[str],
+    batch_invariant: bool = False,
+) -> Calls:
+    """Ours, their yardsticks, and those of the wanted peers whose results are right."""
+    calls: Calls = {}
 
-    def enter(name: str, contender: Contender, *, peer: bool = False) -> None:
-        if admit(name, layer.shape, contender.reference.fault(lambda: contender.call(0)), peer=peer):
-            calls[name] = contender.call
+    def enter(operation: str, name: str, contender: Contender) -> None:
+        fault = contender.reference.fault(lambda: contender.call(0))
+        admit(f"{operation} by {name}" if operation else name, layer.shape, fault)
+        calls[operation, name] = contender.call
 
     for operation in operations:
-        if (base := yardstick(operation)) not in calls:
-            enter(base, peers.YARDSTICKS[base](layer))
-        enter(operation, ours(operation, layer))
+        if ("", base := yardstick(operation)) not in calls:
+            enter("", base, peers.YARDSTICKS[base](layer))
+        enter(operation, OURS, ours(operation, layer))
         if batch_invariant:
-            enter(f"{operation} by batch_invariant", ours(operation, layer, True))
-        for name, contender in (peers.installed(operation, layer) if with_peers else {}).items():
-            enter(name, contender, peer=True)
+            enter(operation, INVARIANT, ours(operation, layer, True))
+        for name, make in peers.installed(operation, layer, wanted).items():
+            with excusing(name, f"{operation} {sizes(layer.shape)}", failures):
+                enter(operation, name, make(layer))
     return calls
 
 
-def measure(
-    operations: Sequence[str], layer: Layer, with_peers: bool, batch_invariant: bool
-) -> dict[str, float]:
-    calls = checked_calls(operations, layer, with_peers, batch_invariant)
-    m, n, k = layer.shape
-    chains = [timing.Chain(call, timing.calls_for(2 * m * n * k)) for call in calls.values()]
-    return dict(zip(calls, timing.median_times(chains), strict=True))
+def _measure(record: Record, operations: Sequence[str], layer: Layer, calls: Calls) -> None:
+    (m, n, k), chains = layer.shape, {}
+    for (operation, name), call in calls.items():
+        with excusing(name, f"{operation} {m}x{n}x{k}", record.failures, peer=name in peers.NAMES):
+            chains[operation, name] = timing.Chain(call, timing.calls_for(2 * m * n * k))
+    times = dict(zip(chains, timing.median_times([*chains.values()]), strict=True))
+    for operation in operations:
+        us = {name: time for (of, name), time in times.items() if of == operation}
+        base = yardstick(operation)
+        show(record.add(PRODUCTS[operation].name, layer.shape, us | {base: times["", base]}))
 
 
-def summarise(results: list[dict[str, Any]]) -> None:
-    ms = list(dict.fromkeys(result["shape"][0] for result in results))
-    groups = {str(m): [m] for m in ms}
-    groups |= {name: group for name, group in (("decode", DECODE), ("prefill", PREFILL)) if {*group} <= {*ms}}
-    print("\nTime over the yardstick's, as a geometric mean over the layers\n")
-    print(f"{'M':36}", *(f"{name:>7}" for name in groups))
-    for name in dict.fromkeys(name for result in results for name in result["us"]):
-        if name not in peers.YARDSTICKS:
-            base = yardstick(name.partition(" by ")[0])
-            ratios = (
-                [r["us"][name] / r["us"][base] for r in results if r["shape"][0] in group and name in r["us"]]
-                for group in groups.values()
-            )
-            print(
-                f"{name:36}",
-                *(f"{statistics.geometric_mean(each):7.3f}" if each else " " * 7 for each in ratios),
-            )
+def summarise(results: list[Result]) -> None:
+    plain = {sizes(r["shape"]): r["us"][OURS] for r in results if r["operation"] == "linear_fp8_tensor"}
+    with_bias = [r for r in results if r["operation"].startswith("linear_fp8_tensor_")]
+    others = *peers.YARDSTICKS, INVARIANT
+
+    def time_of(*names: str) -> Callable[[Result], float | None]:
+        return lambda r: next((r["us"][name] for name in names if name in r["us"]), None)
+
+    def over_ours(name: str) -> Callable[[Result], float | None]:
+        return lambda r: (us := time_of(name)(r)) and us / r["us"][OURS]
+
+    scaled_mm = ours_over(time_of("_scaled_mm", "_scaled_mm and gate"))
+    show_means("Our time over per-tensor FP8 cuBLAS's", results, scaled_mm)
+    show_means("Our speed-up over bf16 cuBLAS", results, over_ours("bf16"))
+    show_means("Our time over the best peer's", results, ours_over(lambda r: best_peer(r, others)))
+    without = ours_over(lambda r: plain.get(sizes(r["shape"])))
+    show_means("Our time with a bias and an activation, over that without", with_bias, without)
+    show_means("Our time with batch_invariant=True, over that without", results, over_ours(INVARIANT))
 
 
 def run(
+    record: Record,
     operations: Sequence[str],
-    layers: Sequence[tuple[int, int]],
-    rows: Sequence[int],
-    with_peers: bool,
+    shapes: Sequence[tuple[int, int, int]],
+    wanted: Sequence[str],
+    *,
     batch_invariant: bool = False,
-) -> dict[str, Any]:
-    """Prints as it goes."""
-    title = torch.cuda.get_device_name()
-    print(f"{title}; torch {torch.__version__}; µs a call\n")
-    results: list[dict[str, Any]] = []
-    for m in rows:
-        for n, k in layers:
-            times = measure(operations, Layer(m, n, k), with_peers, batch_invariant)
-            print(f"{m}x{n}x{k}:", ", ".join(f"{name} {us:.2f}" for name, us in times.items()), flush=True)
-            torch.cuda.empty_cache()  # the memory of finished graphs comes back no other way
-            results.append({"shape": (m, n, k), "us": times})
-    summarise(results)
-    return {"device": title, "results": results}
+    timed: bool = True,
+) -> None:
+    first = len(record.results)
+    for shape in shapes:
+        layer = Layer(*shape, record.device)
+        calls = checked_calls(operations, layer, wanted, record.failures, batch_invariant)
+        if timed:
+            _measure(record, operations, layer, calls)
+        else:
+            print(f"{sizes(shape)}: right are", ", ".join(" by ".join(filter(None, key)) for key in calls))
+        del layer, calls
+        torch.cuda.empty_cache()  # the memory of finished graphs comes back no other way
+    summarise(record.results[first:])

@@ -1,13 +1,17 @@
 """What narrowcast is timed beside: the plain formulas in torch, and other libraries where installed."""
 
 import functools
+import importlib
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
+# From the values, and memory for codes and scales, to the codes and scales. Some allocate their own.
+Peer = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Formula = Callable[[Tensor], tuple[Tensor, Tensor]]
 FP8 = torch.float8_e4m3fn
 
 
@@ -58,13 +62,10 @@ def _normalized(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _gated(x: Tensor) -> tuple[Tensor, Tensor]:
     gate, up = x.float().chunk(2, -1)
-    y = (torch.nn.functional.silu(gate) * up).to(x.dtype)
-    codes, scales = _dynamic_fp8(torch.nn.functional.pad(y, (0, -y.shape[-1] % 128)), 128)
-    return codes.view(len(y), -1)[:, : y.shape[-1]], scales
+    return _dynamic_fp8((torch.nn.functional.silu(gate) * up).to(x.dtype), 128)
 
 
-def formulas(given: Tensor, weight: Tensor) -> dict[str, Quantizer]:
-    """`given` is the static scale, or the global scale. `weight` is the norm's."""
+def _formulas(given: Tensor, weight: Tensor) -> dict[str, Formula]:
     return {
         "fp8_token": lambda x: _dynamic_fp8(x, x.shape[-1]),
         "int8_token": _int8_token,
@@ -79,54 +80,98 @@ def formulas(given: Tensor, weight: Tensor) -> dict[str, Quantizer]:
     }
 
 
-def _vllm(given: Tensor) -> dict[str, Quantizer]:
-    from vllm import _custom_ops as ops
-    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+def _allocating(formulas: dict[str, Formula]) -> dict[str, Peer]:
+    def peer(formula: Formula) -> Peer:
+        return lambda x, *_: formula(x)
 
-    return {
-        "fp8_token": functools.partial(ops.scaled_fp8_quant, use_per_token_if_dynamic=True),
-        "int8_token": lambda x: ops.scaled_int8_quant(x)[:2],
-        "fp8_group128": lambda x: per_token_group_quant_fp8(x, 128),
-        "fp8_static": lambda x: ops.scaled_fp8_quant(x, given),
-        "fp8_tensor": ops.scaled_fp8_quant,
-    }
+    return {name: peer(formula) for name, formula in formulas.items()}
 
 
-def _sglang(given: Tensor) -> dict[str, Quantizer]:
-    import sgl_kernel
+def _in_place(kernels: dict[str, Callable[[Tensor, Tensor, Tensor], Any]]) -> dict[str, Peer]:
+    def run(name: str, x: Tensor, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        kernels[name](x, codes, scales)
+        return codes, scales
 
-    def run(kernel: Callable[..., None], x: Tensor, scale: Tensor, *options: float) -> tuple[Tensor, Tensor]:
-        codes = torch.empty_like(x, dtype=FP8)
-        kernel(x, codes, scale, *options)
-        return codes, scale
-
-    per_group = functools.partial(sgl_kernel.sgl_per_token_group_quant_8bit, enable_v2=True)
-    return {
-        "fp8_token": lambda x: run(sgl_kernel.sgl_per_token_quant_fp8, x, given.new_empty(len(x), 1)),
-        "fp8_group128": lambda x: run(
-            per_group, x, given.new_empty(len(x), x.shape[1] // 128), 128, 1e-10, -448.0, 448.0
-        ),
-        "fp8_static": lambda x: run(sgl_kernel.sgl_per_tensor_quant_fp8, x, given, True),
-        "fp8_tensor": lambda x: run(sgl_kernel.sgl_per_tensor_quant_fp8, x, given.new_zeros(1), False),
-    }
+    return {name: functools.partial(run, name) for name in kernels}
 
 
-def _torchao(given: Tensor) -> dict[str, Quantizer]:
+def _eager(given: Tensor, weight: Tensor) -> dict[str, Peer]:
+    return _allocating(_formulas(given, weight))
+
+
+def _compiled(given: Tensor, weight: Tensor) -> dict[str, Peer]:
+    torch.compiler.reset()
+    # A choice of kernel that was made beside other processes, as with --check-only, must not be kept.
+    options: Any = {"fullgraph": True, "dynamic": False, "options": {"autotune_local_cache": False}}
+    formulas = _formulas(given, weight)
+    return _allocating({name: torch.compile(formula, **options) for name, formula in formulas.items()})
+
+
+def _vllm(_: Tensor, weight: Tensor) -> dict[str, Peer]:
+    """The operators that vLLM 0.36's layers and fusion passes call."""
+    importlib.import_module("vllm._custom_ops")
+    ops = torch.ops._C
+    return _in_place(
+        {
+            "fp8_token": lambda x, q, s: ops.dynamic_per_token_scaled_fp8_quant(q, x, s, None),
+            "int8_token": lambda x, q, s: ops.dynamic_scaled_int8_quant(q, x, s, None),
+            "fp8_group128": lambda x, q, s: ops.per_token_group_fp8_quant(
+                x, q, s, 128, 1e-10, -448.0, 448.0, False, False, False
+            ),
+            "fp8_static": lambda x, q, s: ops.static_scaled_fp8_quant(q, x, s),
+            "fp8_tensor": lambda x, q, s: ops.dynamic_scaled_fp8_quant(q, x, s),
+            "rms_norm_fp8_token": lambda x, q, s: ops.rms_norm_dynamic_per_token_quant(
+                q, x, weight, s, 1e-6, None, None
+            ),
+            "silu_fp8_group128": lambda x, q, s: ops.silu_and_mul_per_block_quant(q, x, s, 128),
+        }
+    )
+
+
+def _sglang(*_: Tensor) -> dict[str, Peer]:
+    """The kernels of SGLang 1.0, which compiles each at its first call."""
+
+    def kernel(name: str, module: str = "") -> Any:
+        return getattr(importlib.import_module(f"sglang.kernels.ops.quantization.{module or name}"), name)
+
+    per_group, per_tensor = kernel("per_token_group_quant"), kernel("per_tensor_quant_fp8")
+    return _allocating({"int8_token": kernel("per_token_quant_int8", "int8_kernel")}) | _in_place(
+        {
+            "fp8_token": kernel("per_token_quant_fp8"),
+            "fp8_group128": per_group,
+            "fp8_static": functools.partial(per_tensor, is_static=True),
+            # It takes the maximum of the scale that is there and its own.
+            "fp8_tensor": lambda x, q, s: per_tensor(x, q, s.zero_()),
+            "silu_fp8_group128": functools.partial(per_group, fuse_silu_and_mul=True),
+        }
+    )
+
+
+def _torchao(given: Tensor, _: Tensor) -> dict[str, Peer]:
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 
-    return {
-        "nvfp4": lambda x: nvfp4_quantize(x, 16, given.view(()))[::-1],
-        "mxfp4": lambda x: to_mx(x, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.RCEIL)[::-1],
-        "mxfp8": lambda x: to_mx(x, FP8, 32, ScaleCalculationMode.RCEIL)[::-1],
-    }
-
-
-def libraries(given: Tensor) -> dict[str, dict[str, Quantizer]]:
-    """The installed ones that run on `given`'s device."""
-    known = (
-        {"vllm": _vllm, "sgl_kernel": _sglang, "torchao": _torchao}
-        if given.is_cuda
-        else {"torchao": _torchao}
+    return _allocating(
+        {
+            "nvfp4": lambda x: nvfp4_quantize(x, 16, given.view(()))[::-1],
+            "mxfp4": lambda x: to_mx(x, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.RCEIL)[::-1],
+            "mxfp8": lambda x: to_mx(x, FP8, 32, ScaleCalculationMode.RCEIL)[::-1],
+        }
     )
-    return {name: load(given) for name, load in known.items() if importlib.util.find_spec(name)}
+
+
+# Each takes the static scale or the global scale, and the norm's weight.
+PEERS: dict[str, Callable[[Tensor, Tensor], dict[str, Peer]]] = {
+    "eager": _eager,
+    "compile": _compiled,
+    "vllm": _vllm,
+    "sglang": _sglang,
+    "torchao": _torchao,
+}
+OPERATIONS = tuple(_formulas(torch.ones(1), torch.ones(1)))
+
+
+def can_run(name: str, device: torch.device) -> bool:
+    if name in ("eager", "compile"):
+        return True
+    return (name == "torchao" or device.type == "cuda") and importlib.util.find_spec(name) is not None

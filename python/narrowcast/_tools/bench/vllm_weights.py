@@ -1,4 +1,4 @@
-"""Our codes and scales in the forms that vLLM's kernels take. The calls are those of vLLM 0.35."""
+"""Our codes and scales in the forms that vLLM 0.36's kernels and Humming 0.1.21 take."""
 
 import importlib
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 import narrowcast as nc
 
 _MARLIN_TYPES = {"int4": "uint4b8", "int8": "uint8b128", "e2m1": "float4_e2m1f"}
+_HUMMING_TYPES = {"int4": "uint4", "e2m1": "float4e2m1", "e4m3": "float8e4m3", "e8m0": "float8e8m0"}
 
 
 def vllm(name: str) -> Any:
@@ -40,3 +41,17 @@ def for_marlin(q: nc.Quantized) -> list[Tensor]:
         return [codes, fp4.mxfp4_marlin_process_scales(scales) if q.scheme.format == "e2m1" else scales]
     scales, factor = fp4.nvfp4_marlin_process_scales(scales)
     return [codes, scales, fp4.nvfp4_marlin_process_global_scale(q.global_scale, torch.bfloat16) / factor]
+
+
+def humming_schemas(a: nc.Scheme | None, w: nc.Scheme) -> tuple[Any, Any]:
+    """For the activations and for the weights."""
+    schemas, (rows, columns) = importlib.import_module("humming.schema"), w.block
+    weights = {"b_dtype": _HUMMING_TYPES[w.format], "weight_scale_group_size": columns}
+    if w.scale_format in _HUMMING_TYPES:
+        weights["bs_dtype"] = _HUMMING_TYPES[w.scale_format]
+    if rows > 1:
+        weights["weight_scale_group_size_n"] = rows
+    if w.two_level:
+        weights["weight_scale_2_type"] = "tensor"
+    inputs = a and {"a_dtype": _HUMMING_TYPES[a.format], "input_scale_group_size": max(a.block[1], 0)}
+    return schemas.HummingInputSchema(**inputs or {}), schemas.HummingWeightSchema(**weights)
