@@ -1,7 +1,19 @@
 find_package(benchmark REQUIRED)
 
-add_library(narrowcast_bench_options OBJECT command_line.cpp)
+foreach(list operations shapes)
+  set(file ${PROJECT_SOURCE_DIR}/python/narrowcast/_tools/${list}.txt)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} ${list})
+endforeach()
+file(CONFIGURE OUTPUT lists_text.hpp CONTENT [[
+#pragma once
+inline constexpr const char* kOperationsText = R"(${operations})";
+inline constexpr const char* kShapesText = R"(${shapes})";
+]])
+
+add_library(narrowcast_bench_options OBJECT command_line.cpp lists.cpp)
 narrowcast_configure(narrowcast_bench_options)
+target_include_directories(narrowcast_bench_options PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 add_executable(narrowcast-bench
   expert_workload.cpp main.cpp operand.cpp product_workload.cpp report.cpp timing.cpp workload.cpp)
@@ -19,5 +31,7 @@ endforeach()
 if(NARROWCAST_TESTS)
   add_test(NAME bench COMMAND narrowcast-bench --ops=all --shapes=3x256,130x296)
   add_test(NAME bench-products COMMAND narrowcast-bench --ops=products --shapes=20x144x384 --plans=all)
+  add_test(NAME bench-options COMMAND narrowcast-bench --shapes=20x144x384
+    --ops=linear_fp8_tensor_gelu,linear_fp8_tensor_silu,linear_fp8_mxfp4_fast)
   add_test(NAME bench-experts COMMAND narrowcast-bench --ops=experts --shapes=1x5x2x144x160,7x5x2x144x160 --plans=all)
 endif()

@@ -11,9 +11,9 @@ const char* const kUsage = R"(usage: narrowcast-bench [options]
 
 Checks each operation against the CPU reference, then times it beside a kernel that only moves its bytes.
 
-  --ops=A,B,...      presets; fp8_static, int8_static; nvfp4_dynamic; dequantize_PRESET; rms_norm_, silu_,
-                     smoothed_ or scattered_ and one of these whose scale is static or within a row;
-                     searched_ and a preset with scales within rows; transposed_ and any; all
+  --ops=A,B,...      presets; fp8_static, int8_static, int8_token_zp, int8_group128_zp, nvfp4_dynamic; all;
+                     or one of these after rms_norm_, silu_, smoothed_, scattered_, searched_,
+                     transposed_ or dequantize_, where it can take that
                      (default: fp8_token, int8_token, fp8_group128, fp8_static, fp8_tensor)
   --shapes=MxK,...   default: the 30 standard shapes; on the CPU, those up to 1024 rows
   --dtype=TYPE       of the values: bf16 (default), fp16 or fp32
@@ -22,13 +22,15 @@ Checks each operation against the CPU reference, then times it beside a kernel t
   --device=DEVICE    cpu, or a GPU's index (default: GPU 0 if there is one)
   --launch=MODE      dependent (default, where the GPU has it) or plain
   --force=W:P:T[:N],...  times these kernel variants: pack width, packs, threads, partial maxima; 0 is free
-  --benchmark_out=FILE   also writes JSON; Google Benchmark's other flags work too
+  --json=FILE        also writes the results, as `narrowcast bench` does
+  --benchmark_out=FILE   the same in Google Benchmark's form; its other flags work too
 
 Matrix products are checked too, and timed on their own:
 
   --ops=A,B,...      linear_fp8_tensor, linear_fp8_token, linear_int8_token, linear_fp8_block128,
                      linear_fp8_group128, linear_fp8_mxfp4, linear_fp8_int4; gated_fp8_tensor;
-                     weights_PRESET, with 16-bit activations; products
+                     weights_PRESET, with 16-bit activations; products, for all of those;
+                     linear_fp8_tensor_gelu, linear_fp8_tensor_silu, linear_fp8_mxfp4_fast
   --shapes=MxNxK,... default: four layers at six sizes of M; on the CPU, one small shape
   --layout=LAYOUT    of the activations' scales
   --activation=NAME  adds a bias, and identity, relu, relu2, gelu, gelu_tanh or silu; or swiglu for a gate
@@ -45,8 +47,6 @@ So are whole layers of experts, with uniform routing and a SiLU gate:
 )";
 
 namespace {
-
-using Kind = Operation::Kind;
 
 [[noreturn]] void refuse(const std::string& text, const std::string& needed) {
   throw std::invalid_argument("'" + text + "' is not " + needed);
@@ -73,33 +73,6 @@ Enum named(const std::string& text, Enum first, Enum last, const char* needed) {
   refuse(text, needed);
 }
 
-std::vector<Operation> all_operations() {
-  std::vector<Operation> all;
-  for (const auto& [preset, scheme] : presets::all()) {
-    all.push_back(
-        {std::string(preset), scheme, scheme.two_level() ? Kind::given_global_scale : Kind::quantize});
-  }
-  all.push_back({"fp8_static", presets::fp8_tensor, Kind::given_scale});
-  all.push_back({"int8_static", presets::int8_tensor, Kind::given_scale});
-  all.push_back({"nvfp4_dynamic", presets::nvfp4});
-  for (const Operation& plain : std::vector(all)) {
-    const auto add = [&](const char* prefix, Operation::Option option) {
-      all.push_back(
-          {.name = prefix + plain.name, .scheme = plain.scheme, .kind = plain.kind, .option = option});
-    };
-    add("transposed_", Operation::Option::transposed);
-    if (plain.kind == Kind::quantize && (plain.scheme.block.rows != 1 || plain.scheme.two_level())) continue;
-    all.push_back({"rms_norm_" + plain.name, plain.scheme, plain.kind, problem::Prologue::norm});
-    all.push_back({"silu_" + plain.name, plain.scheme, plain.kind, problem::Prologue::gate});
-    add("smoothed_", Operation::Option::smoothed);
-    add("scattered_", Operation::Option::scattered);
-    if (plain.kind != Kind::given_scale) add("searched_", Operation::Option::searched);
-  }
-  for (const auto& [preset, scheme] : presets::all())
-    all.push_back({"dequantize_" + std::string(preset), scheme, Kind::dequantize});
-  return all;
-}
-
 void parse_operations(const std::string& text, Options& options) {
   options.operations.clear();
   options.products.clear();
@@ -115,6 +88,10 @@ void parse_operations(const std::string& text, Options& options) {
         !add(all_products(), part, "products", options.products) &&
         !add(all_expert_layers(), part, "experts", options.expert_layers)) {
       refuse(part, "an operation");
+    }
+    // The cost models are fitted to this group, and know nothing of these two options.
+    if (part == "products") {
+      std::erase_if(options.products, [](const Product& each) { return each.activation || each.fast_accum; });
     }
   }
 }
@@ -196,6 +173,8 @@ Options parse(std::span<char*> arguments) {
       parse_operations(value, options);
     } else if (flag == "--shapes") {
       parse_shapes(value, options);
+    } else if (flag == "--json") {
+      options.json = value;
     } else if (flag == "--gap") {
       gap = number(value);
     } else if (flag == "--plans") {
@@ -230,8 +209,8 @@ Options parse(std::span<char*> arguments) {
   for (Product& product : options.products) {
     if (product.a) product.a->scale_layout = layout;
     product.dtype = options.dtype;
-    product.activation = activation;
-    product.fast_accum = accum == "fast";
+    if (activation) product.activation = activation;
+    product.fast_accum |= accum == "fast";
     product.batch_invariant = accum == "batch_invariant";
   }
   for (Product& layer : options.expert_layers) layer.dtype = options.dtype;
@@ -242,67 +221,11 @@ Options parse(std::span<char*> arguments) {
   return options;
 }
 
-std::vector<ProductShape> standard_product_shapes() {
-  std::vector<ProductShape> shapes;
-  for (const int m : {1, 32, 128, 1024, 4096, 32768})
-    shapes.insert(shapes.end(), {{m, 4096, 4096}, {m, 7168, 2048}, {m, 4096, 7168}, {m, 14336, 4096}});
-  return shapes;
-}
-
-std::vector<ExpertShape> standard_expert_shapes() {
-  std::vector<ExpertShape> shapes;
-  for (const int t : {1, 16, 128, 1024, 8192})
-    shapes.insert(
-        shapes.end(),
-        {{t, 128, 8, 2048, 768}, {t, 8, 2, 4096, 14336}, {t, 256, 8, 7168, 256}, {t, 32, 4, 2880, 2880}});
-  return shapes;
-}
-
-// AITER's benchmark shapes, then tokenspeed's.
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> parts;
   std::istringstream stream(text);
   for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
   return parts;
-}
-
-std::vector<Product> all_products() {
-  using namespace presets;
-  std::vector<Product> products{{"linear_fp8_tensor", fp8_tensor, fp8_tensor},
-                                {"linear_fp8_token", fp8_token, fp8_token},
-                                {"linear_int8_token", int8_token, int8_token},
-                                {"linear_fp8_block128", fp8_group128, fp8_block128},
-                                {"linear_fp8_group128", fp8_group128, fp8_group128},
-                                {"linear_fp8_mxfp4", fp8_token, mxfp4},
-                                {"linear_fp8_int4", fp8_token, int4_group128},
-                                {"gated_fp8_tensor", fp8_tensor, fp8_tensor, true}};
-  for (const auto& [preset, scheme] : all())
-    products.push_back({"weights_" + std::string(preset), {}, scheme});
-  return products;
-}
-
-std::vector<Product> all_expert_layers() {
-  using namespace presets;
-  Scheme int4 = int4_group128;
-  int4.scale_format = ScaleFormat::bf16;
-  return {{"experts_fp8_block128", fp8_group128, fp8_block128},
-          {"experts_fp8_token", fp8_token, fp8_token},
-          {"experts_int8_token", int8_token, int8_token},
-          {"experts_int4_group128", {}, int4},
-          {"experts_mxfp4", {}, mxfp4},
-          {"experts_fp8_mxfp4", fp8_token, mxfp4},
-          {"experts_fp8_int4", fp8_token, int4},
-          {"experts_nvfp4", {}, nvfp4}};
-}
-
-std::vector<Shape> standard_shapes() {
-  std::vector<Shape> shapes;
-  for (const int columns : {4096, 8192}) {
-    for (const int rows : {1, 2, 16, 32, 64, 128, 192, 256, 512, 1024, 16384, 163840})
-      shapes.push_back({rows, columns});
-  }
-  shapes.insert(shapes.end(), {{1, 128}, {1, 7168}, {8, 128}, {8, 7168}, {32, 1536}, {128, 7168}});
-  return shapes;
 }
 
 }  // namespace narrowcast::bench

@@ -91,6 +91,7 @@ struct Options {
   DType dtype = DType::bf16;
   std::optional<Device> device{};
   bool plain_launch = false;
+  std::string json{};  // a file's name, or empty
 };
 
 extern const char* const kUsage;
@@ -100,6 +101,7 @@ Options parse(std::span<char*> arguments);
 
 std::vector<std::string> split(const std::string& text, char separator);
 
+std::vector<Operation> all_operations();
 std::vector<Product> all_products();
 std::vector<Product> all_expert_layers();
 std::vector<Shape> standard_shapes();

@@ -15,7 +15,9 @@ from model import config_of
 from torch import Tensor
 
 import narrowcast as nc
+from narrowcast._tools.bench.record import OURS, Record
 
+MODEL = "qwen3_30b"
 GROUP = 128
 MAX_SECONDS = 60.0
 WEIGHTS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP, "symmetric": True}
@@ -50,7 +52,7 @@ def stored(name: str, empty: Tensor) -> dict[str, Tensor]:
 
 
 def write(folder: Path, layers: int) -> None:
-    config = config_of("Qwen3-30B-A3B", layers)
+    config = config_of(MODEL, layers)
     with torch.device("meta"):
         state = list(transformers.AutoModelForCausalLM.from_config(config).state_dict().items())
 
@@ -70,9 +72,11 @@ def write(folder: Path, layers: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=48, help="(default: 48, which takes 17 GB)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
+    record = Record(torch.device("cuda"), arguments.json)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder), arguments.layers)
@@ -82,8 +86,10 @@ def main() -> int:
         seconds = time.perf_counter() - start
     with torch.no_grad():
         assert model(torch.arange(8, device="cuda")[None]).logits.isfinite().all()
-    print(f"{torch.cuda.get_device_name()}: loaded in {seconds:.1f} s; the limit is {MAX_SECONDS:.0f} s")
+    print(f"{record.title}: loaded in {seconds:.1f} s; the limit is {MAX_SECONDS:.0f} s")
     met, layer = seconds < MAX_SECONDS, sum(each.nbytes for each in model.model.layers[0].buffers())
+    result = record.add("weights_int4_group128", [arguments.layers], {OURS: seconds * 1e6}, f"{MODEL}, load")
+    result["bytes"] = {"layer": layer}
     for step in (model.state_dict, model.cpu):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -91,6 +97,8 @@ def main() -> int:
         spare = torch.cuda.max_memory_allocated() - before
         print(f"{step.__name__}() needs {spare / 1e6:.0f} MB more; a layer takes {layer / 1e6:.0f} MB")
         met &= spare <= layer
+        result["bytes"][step.__name__] = spare
+    record.save()
     return int(not met)
 
 

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import narrowcast as nc
+from narrowcast._tools.bench.record import OURS, Record
 from narrowcast.transformers import NarrowcastConfig
 
 SCHEME = "int4_group128"
@@ -91,7 +92,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=4679, help="then ten times as many; 0 times nothing")
     parser.add_argument("--layers", type=int, default=8, help="of the model whose memory is measured")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
+    record = Record(torch.device("cpu"), arguments.json)
     transformers.logging.disable_progress_bar()
     met = []
 
@@ -105,6 +108,8 @@ def main() -> int:
             times(root, 1)  # imports
             few, many = times(root, arguments.tensors), times(root, 10 * arguments.tensors)
             for index, step in enumerate(("convert", "load"), 1):
+                for each in (few, many):
+                    record.add(f"weights_{SCHEME}", [each[0]], {OURS: each[index] * 1e6}, step)
                 report(f"{step}, {few[0]} tensors", few[index], MAX_SECONDS, "s")
                 what = f"{step}, {many[0]} tensors in {many[index]:.1f} s"
                 report(what, many[index] / few[index], MAX_GROWTH, "times as long")
@@ -116,6 +121,9 @@ def main() -> int:
                 peak, size, layer = pool.submit(peak_bytes, root / "small", root / "large", device).result()
             what = f"peak on {device}, for a model of {size / 1e6:.0f} MB with layers of {layer / 1e6:.0f} MB"
             report(what, peak / 1e6, (size + 2 * layer) / 1e6, "MB")
+            sizes = {"peak": peak, "model": size, "layer": layer}
+            record.add(f"weights_{SCHEME}", [arguments.layers], {}, f"peak on {device}", bytes=sizes)
+    record.save()
     return int(not all(met))
 
 

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <exception>
+#include <fstream>
 #include <functional>
 #include <optional>
 #include <string>
@@ -30,6 +31,7 @@ class Runner {
     const char* launch = facts.dependent_launch && !options_.plain_launch ? "dependent" : "plain";
     const std::string dtype(name(options_.dtype));
     std::printf("%s; %s values; %s launches\n\n", facts.name.c_str(), dtype.c_str(), launch);
+    device_name_ = facts.name;
     benchmark::AddCustomContext("device", facts.name);
     benchmark::AddCustomContext("dtype", dtype);
     benchmark::AddCustomContext("launch", launch);
@@ -57,8 +59,12 @@ class Runner {
     for (const Product& layer : options_.expert_layers) {
       for (const ExpertShape shape : options_.expert_shapes) add(layer, shape);
     }
+    std::ofstream json;
+    if (!options_.json.empty()) json.open(options_.json);
+    if (json.fail()) throw std::runtime_error(options_.json + " cannot be written");
     TableReporter reporter;
     benchmark::RunSpecifiedBenchmarks(&reporter);
+    if (json.is_open()) reporter.write_json(json, device_name_);
     return !failed_;
   }
 
@@ -171,6 +177,7 @@ class Runner {
 
   Options options_;
   Device device_;
+  std::string device_name_;
   std::optional<Workload> workload_;
   std::optional<ProductWorkload> product_workload_;
   std::optional<ExpertWorkload> expert_workload_;

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import json
+import itertools
 import multiprocessing
 import statistics
 import time
@@ -17,31 +17,12 @@ import transformers
 from torch import Tensor
 
 import narrowcast as nc
+from narrowcast._tools import shapes
+from narrowcast._tools.bench.operations import PRODUCTS
+from narrowcast._tools.bench.record import OURS, Record, recording
 
-SHAPES: dict[str, dict[str, Any]] = {
-    "Llama 3 8B": {
-        "model_type": "llama",
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-    },
-    "Qwen3-30B-A3B": {
-        "model_type": "qwen3_moe",
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-    },
-}
 FLOATS = "bf16"
-SCHEMES = {"FP8 x FP8": ("fp8_token", "fp8_token"), "int4": ("int4_group128", None)}
+OPERATIONS = ("fp8_token", "weights_int4_group128")
 PROMPT = 32
 MIN_COSINE = 0.5  # unrelated logits give 0, and random layers magnify what quantizing changes
 _DISTINCT_LAYERS = 4
@@ -49,37 +30,35 @@ _DISTINCT_LAYERS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    shape: str
-    layers: int
+    model: str
     compiled: bool
     batches: tuple[int, ...]
     new_tokens: int = 16
-
-    def title(self, batch: int) -> str:
-        return (
-            f"{self.shape}, {self.layers} layers, {'compiled' if self.compiled else 'eager'}, batch {batch}"
-        )
+    layers: int | None = None  # or else the model's own
 
 
 CASES = {
-    "llama": Case("Llama 3 8B", 32, False, (1, 32)),
-    "llama-compiled": Case("Llama 3 8B", 16, True, (1,), 128),
-    "qwen": Case("Qwen3-30B-A3B", 48, False, (1, 32)),
-    "qwen-compiled": Case("Qwen3-30B-A3B", 48, True, (32,), 32),
+    "llama": Case("llama3_8b", False, (1, 32)),
+    "llama-compiled": Case("llama3_8b", True, (1,), 128, 16),
+    "qwen": Case("qwen3_30b", False, (1, 32)),
+    "qwen-compiled": Case("qwen3_30b", True, (32,), 32),
 }
 
 
-def config_of(shape: str, layers: int) -> Any:
-    return transformers.AutoConfig.for_model(
-        **SHAPES[shape], num_hidden_layers=layers, bos_token_id=None, eos_token_id=None
-    )
+def config_of(model: str, layers: int | None) -> Any:
+    settings = shapes.named(model) | ({"num_hidden_layers": layers} if layers else {})
+    if mixture := shapes.EXPERTS.get(model):
+        names = "num_experts", "num_experts_per_tok", "hidden_size", "moe_intermediate_size"
+        settings |= dict(zip(names, mixture, strict=True), norm_topk_prob=True)
+    kind = "qwen3_moe" if mixture else "llama"
+    return transformers.AutoConfig.for_model(kind, **settings, bos_token_id=None, eos_token_id=None)
 
 
 def float_model(case: Case, device: str) -> Any:
     """Every fourth layer's experts lie in the same memory, or the three models would not fit on one card."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
-            config_of(case.shape, case.layers), dtype=torch.bfloat16
+            config_of(case.model, case.layers), dtype=torch.bfloat16
         )
     torch.manual_seed(0)
     state: dict[str, Tensor] = {}
@@ -99,7 +78,7 @@ def float_model(case: Case, device: str) -> Any:
 def model_of(case: Case, variant: str, device: str) -> Any:
     model = float_model(case, device)
     if variant != FLOATS:
-        nc.quantize_model(model, *SCHEMES[variant])
+        nc.quantize_model(model, PRODUCTS[variant].weights, PRODUCTS[variant].activations)
         torch.cuda.empty_cache()
     return model
 
@@ -134,9 +113,9 @@ def prepare(case: Case, variant: str, device: str) -> tuple[int, list[float]]:
     return sum(each.nbytes for each in (*model.parameters(), *model.buffers())), logits.flatten().tolist()
 
 
-def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, dict[str, float]]]:
-    """For each batch and variant: the median time, its share of bf16's bytes, and its logits' cosine."""
-    variants = [FLOATS, *SCHEMES]
+def measure(record: Record, case: Case, rounds: int) -> None:
+    """Each result has the time of a new token, and the model's share of bf16's bytes."""
+    variants, device = [FLOATS, *OPERATIONS], str(record.device)
     with contextlib.ExitStack() as stack:
 
         def process() -> Executor:
@@ -154,18 +133,21 @@ def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, dict[st
             for (batch, variant), samples in times.items():
                 samples.append(homes[variant].submit(token_ms, case, variant, device, batch).result())
 
-    float_bytes, float_logits = prepared[FLOATS]
-    return {
-        case.title(batch): {
-            variant: {
-                "token_ms": statistics.median(times[batch, variant]),
-                "bytes": size / float_bytes,
-                "cosine": torch.cosine_similarity(torch.tensor(logits), torch.tensor(float_logits), 0).item(),
-            }
-            for variant, (size, logits) in prepared.items()
-        }
-        for batch in case.batches
-    }
+    float_bytes, float_logits = prepared.pop(FLOATS)
+    layers = config_of(case.model, case.layers).num_hidden_layers
+    way = f"{case.model}, {'compiled' if case.compiled else 'eager'}"
+    for batch, (variant, (size, logits)) in itertools.product(case.batches, prepared.items()):
+        ours, floats = (1000 * statistics.median(times[batch, each]) for each in (variant, FLOATS))
+        cosine = torch.cosine_similarity(torch.tensor(logits), torch.tensor(float_logits), 0).item()
+        name, share = PRODUCTS[variant].name, size / float_bytes
+        if not cosine > MIN_COSINE:
+            raise SystemExit(f"{way} is wrong with {name}: its logits' cosine to bf16's is {cosine:.3f}")
+        record.add(name, (batch, layers), {OURS: ours, FLOATS: floats}, way, bytes=share, cosine=cosine)
+        print(
+            f"{way}, {layers} layers, batch {batch}, {name}: {ours / 1000:.2f} ms a token, "
+            f"{floats / ours:.2f} times as fast as bf16, {share:.1%} of its bytes, cosine {cosine:.3f}",
+            flush=True,
+        )
 
 
 def parse_arguments(description: str, cases: list[str], *, gigabytes: int, rounds: int) -> argparse.Namespace:
@@ -184,26 +166,11 @@ def parse_arguments(description: str, cases: list[str], *, gigabytes: int, round
 
 def main() -> None:
     arguments = parse_arguments(__doc__, list(CASES), gigabytes=70, rounds=7)
-    print(device := torch.cuda.get_device_name(), f"with transformers {transformers.__version__}", flush=True)
-
-    rows: dict[str, dict[str, dict[str, float]]] = {}
-    for name in arguments.cases:
-        case = dataclasses.replace(CASES[name], layers=arguments.layers or CASES[name].layers)
-        for title, row in measure(case, "cuda", arguments.rounds).items():
-            rows[title], float_ms = row, row[FLOATS]["token_ms"]
-            print(f"{title}: {float_ms:.2f} ms a token in bf16")
-            for variant in SCHEMES:
-                result = row[variant]
-                print(
-                    f"  {variant:10} {float_ms / result['token_ms']:.2f} times as fast, "
-                    f"{result['bytes']:.1%} of the bytes, cosine {result['cosine']:.3f}",
-                    flush=True,
-                )
-        if arguments.json:
-            document = {"device": device, "transformers": transformers.__version__, "models": rows}
-            arguments.json.write_text(json.dumps(document, indent=1), encoding="utf-8")
-    if not all(result["cosine"] > MIN_COSINE for row in rows.values() for result in row.values()):
-        raise SystemExit(f"a quantized model is wrong: its logits' cosine to bf16's is under {MIN_COSINE}")
+    with recording(arguments.json, torch.device("cuda")) as record:
+        for name in arguments.cases:
+            case = dataclasses.replace(CASES[name], layers=arguments.layers or CASES[name].layers)
+            measure(record, case, arguments.rounds)
+            record.save()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 #include <benchmark/benchmark.h>
 
 #include <map>
+#include <ostream>
 #include <string>
 #include <vector>
 
@@ -15,8 +16,12 @@ class TableReporter : public benchmark::BenchmarkReporter {
   void ReportRuns(const std::vector<Run>& runs) override;
   void Finalize() override;
 
+  // In the form that docs/performance.md describes.
+  void write_json(std::ostream& file, const std::string& device) const;
+
  private:
   std::map<std::string, std::vector<double>> ratios_;
+  std::vector<std::string> results_;  // in JSON
   bool has_products_ = false;
 };
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import multiprocessing
 import os
 import statistics
@@ -15,7 +14,9 @@ import torch
 from large_checkpoint import SETTINGS as INT4
 from model import MIN_COSINE, config_of, parse_arguments
 
-OURS = "narrowcast"
+from narrowcast._tools import shapes
+from narrowcast._tools.bench.record import OURS, Record, recording
+
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _BY_ROW = {
     "targets": ["Linear"],
@@ -26,28 +27,33 @@ _BY_ROW = {
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    shape: str
-    layers: int
+    model: str
+    operation: str
     settings: dict[str, Any]
     # vLLM's back ends, for linear layers and for experts.
     peers: tuple[tuple[str, str], ...]
     at_once: int  # engines that fit in 80 GB
+    layers: int | None = None  # or else the model's own
 
 
 CASES = {
     "llama-fp8": Case(
-        "Llama 3 8B",
-        32,
+        "llama3_8b",
+        "linear_fp8_token",
         INT4 | {"format": "float-quantized", "config_groups": {"group_0": _BY_ROW}},
         (("cutlass", "auto"), ("humming", "auto")),
         4,
     ),
     "llama-int4": Case(
-        "Llama 3 8B", 32, INT4, (("machete", "auto"), ("marlin", "auto"), ("humming", "auto")), 4
+        "llama3_8b",
+        "weights_int4_group128",
+        INT4,
+        (("machete", "auto"), ("marlin", "auto"), ("humming", "auto")),
+        4,
     ),
     "qwen-block": Case(
-        "Qwen3-30B-A3B",
-        48,
+        "qwen3_30b",
+        "linear_fp8_block128",
         {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
@@ -58,14 +64,7 @@ CASES = {
         2,
     ),
 }
-# Requests, and the tokens of each one's prompt and answer.
-LOADS = {
-    "batch 1": (1, 16, 64),
-    "batch 32": (32, 16, 64),
-    "batch 128": (128, 16, 48),
-    "prefill": (1, 2048, 0),
-    "batch 8 after 2048": (8, 2048, 64),
-}
+LOADS: dict[str, tuple[int, int, int]] = shapes.named("loads")
 _FIRST_TOKENS = 8
 _engine: Any = None
 
@@ -98,7 +97,7 @@ def start(case: Case, folder: Path, back_ends: tuple[str, str] | None) -> tuple[
     register_model_loader("random")(
         type("Random", (DummyModelLoader,), {"load_weights": staticmethod(_fill)})
     )
-    config = config_of(case.shape, case.layers)
+    config = config_of(case.model, case.layers)
     config.update(
         {"quantization_config": case.settings, "dtype": "bfloat16", "max_position_embeddings": 8192}
     )
@@ -176,13 +175,14 @@ def measure(case: Case, folder: Path, rounds: int) -> dict[str, dict[str, Any]]:
     return results
 
 
-def report(name: str, results: dict[str, dict[str, Any]]) -> bool:
+def report(record: Record, name: str, results: dict[str, dict[str, Any]]) -> bool:
     """Returns whether every engine ran, and agreed with ours."""
     ran = {variant: each for variant, each in results.items() if "error" not in each}
     logits = {variant: torch.tensor(each.pop("logprobs")) for variant, each in ran.items()}
     for variant, each in results.items():
         if "error" in each:
-            print(f"{name}, {variant}: {each['error']}")
+            record.failures.append(f"{name}, {variant}: {each['error']}")
+            print(record.failures[-1])
             continue
         each["cosine"] = torch.corrcoef(torch.stack([logits[variant], next(iter(logits.values()))]))[
             0, 1
@@ -194,20 +194,24 @@ def report(name: str, results: dict[str, dict[str, Any]]) -> bool:
     if OURS in ran and (peers := [each for variant, each in ran.items() if variant != OURS]):
         ratios = (f"{load}: {ran[OURS][load] / max(each[load] for each in peers):.3f}" for load in LOADS)
         print(f"{name}, over the best of vLLM's: {', '.join(ratios)}", flush=True)
-    return all(each.get("cosine", 0) > MIN_COSINE for each in results.values())
+    right = {variant: each for variant, each in ran.items() if each["cosine"] > MIN_COSINE}
+    starts = {variant: each["start"] for variant, each in right.items()}
+    for load, shape in LOADS.items() if OURS in right else ():
+        us = {variant: 1e6 / each[load] for variant, each in right.items()}
+        record.add(CASES[name].operation, shape, us, f"{CASES[name].model}, in vLLM", start_seconds=starts)
+    return len(right) == len(results)
 
 
 def main() -> int:
     arguments = parse_arguments(__doc__, list(CASES), gigabytes=80, rounds=3)
-    document: dict[str, Any] = {"device": torch.cuda.get_device_name()}
     passed = True
-    for name in arguments.cases:
-        case = dataclasses.replace(CASES[name], layers=arguments.layers or CASES[name].layers)
-        # vLLM's compile cache is keyed by the model's path, so a second run starts sooner.
-        document[name] = measure(case, Path("build", "serving", name).absolute(), arguments.rounds)
-        passed &= report(name, document[name])
-        if arguments.json:
-            arguments.json.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    with recording(arguments.json, torch.device("cuda")) as record:
+        for name in arguments.cases:
+            case = dataclasses.replace(CASES[name], layers=arguments.layers)
+            # vLLM's compile cache is keyed by the model's path, so a second run starts sooner.
+            folder = Path("build", "serving", name).absolute()
+            passed &= report(record, name, measure(case, folder, arguments.rounds))
+            record.save()
     return int(not passed)
 
 

@@ -10,7 +10,7 @@ import narrowcast as nc
 from narrowcast._cli import main
 from narrowcast._tools import shapes, timing
 from narrowcast._tools.bench import host, paths, quantizer_peers, quantizers, search
-from narrowcast._tools.bench.operations import QUANTIZERS
+from narrowcast._tools.bench.operations import PRODUCTS, QUANTIZERS
 from narrowcast._tools.bench.quantizer_work import Work
 from narrowcast._tools.bench.record import Record
 
@@ -31,6 +31,7 @@ def one_scale_off(codes, scales):
 
 def test_every_preset_is_an_operation():
     assert {name: QUANTIZERS[name].scheme for name in nc.PRESETS} == dict(nc.PRESETS)
+    assert {name: PRODUCTS[f"weights_{name}"].weights for name in nc.PRESETS} == dict(nc.PRESETS)
 
 
 @pytest.mark.parametrize("operation", QUANTIZERS)

@@ -164,7 +164,8 @@ def _humming(name: str, w: Weights) -> Forward:
 def _humming_products(w: Weights) -> Forward:
     """Runs the whole layer. In a graph, it only repeats the two products of such a run on the same ids."""
     experts, whole = _humming_experts("HummingIndexedExperts", w)
-    multiply, made = experts.humming_forward, {}
+    multiply = experts.humming_forward
+    made: dict[int, list[Callable[[], Tensor]]] = {}
 
     def forward(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if torch.cuda.is_current_stream_capturing():

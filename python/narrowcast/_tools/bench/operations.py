@@ -52,6 +52,8 @@ def _products(kind: str) -> dict[str, Product]:
 QUANTIZERS = {each.name: each for each in _quantizers()}
 # These two are by short name.
 PRODUCTS = _products("linear") | {
-    f"weights_{name}": Product(f"weights_{name}", None, scheme) for name, scheme in nc.PRESETS.items()
+    f"weights_{name}": Product(f"weights_{name}", None, QUANTIZERS[name].scheme)
+    for names in lines("operations.txt", "weights")
+    for name in names
 }
 EXPERT_LAYERS = _products("experts")

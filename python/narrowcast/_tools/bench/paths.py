@@ -14,7 +14,8 @@ from narrowcast._tools.bench.record import OURS, Record, sizes
 from narrowcast._tools.bench.verdict import admit
 
 _PLAIN, _RAGGED = shapes.listed("large")
-_BY_ROW = ("fp8_token", "int8_token", "fp8_group128")
+BY_ROW = ("fp8_token", "int8_token", "fp8_group128")
+TILED = ("nvfp4", "mxfp4", "mxfp8")
 _DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 _GAP = 1536
 _LIMIT, _TRANSPOSED_LIMIT = 1.25, 1.6
@@ -27,20 +28,24 @@ class Case(NamedTuple):
     limit: float | None = None  # over the floor
 
 
-def cases() -> Iterator[Case]:
+def options() -> Iterator[Case]:
     yield from (Case(name, limit=_LIMIT) for name in QUANTIZERS if name.endswith("_zp") and name[:3] == "int")
-    yield from (Case(f"smoothed_{name}", limit=_LIMIT) for name in _BY_ROW)
+    yield from (Case(f"smoothed_{name}", limit=_LIMIT) for name in BY_ROW)
     yield from (Case("rms_norm_fp8_token", each, limit=_LIMIT) for each in (*shapes.listed("heads"), _RAGGED))
     yield Case("rms_norm_fp8_token", variant="fp32", limit=_LIMIT)
     yield Case("fp8_block128", _RAGGED, limit=_LIMIT)
-    yield from (Case(f"transposed_{name}", limit=_TRANSPOSED_LIMIT) for name in (*_BY_ROW, "fp8_block128"))
+    yield from (Case(f"transposed_{name}", limit=_TRANSPOSED_LIMIT) for name in (*BY_ROW, "fp8_block128"))
     yield from (Case(f"scattered_{name}", shapes.listed("heads")[1]) for name in ("fp8_token", "fp8_static"))
-    for name in _BY_ROW:
+
+
+def cases() -> Iterator[Case]:
+    yield from options()
+    for name in BY_ROW:
         yield from (Case(name, shape) for shape in shapes.listed("awkward"))
         yield from (Case(name, variant=variant) for variant in ("slice", *_DTYPES))
     yield from (Case(name) for name in (*nc.PRESETS, "nvfp4_dynamic") if not name.endswith("_zp"))
     yield from (Case(f"dequantize_{name}") for name in nc.PRESETS)
-    yield from (Case(name, variant="tiled") for name in ("nvfp4", "mxfp4", "mxfp8"))
+    yield from (Case(name, variant="tiled") for name in TILED)
 
 
 def _work(case: Case, device: torch.device) -> Work:

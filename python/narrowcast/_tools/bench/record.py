@@ -19,8 +19,14 @@ Result = dict[str, Any]
 
 
 class Record:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, path: Path | None = None) -> None:
+        if path is not None and not path.parent.is_dir():
+            raise NotADirectoryError(f"{path} cannot be written, since {path.parent} is not a folder")
+        self.device, self._path = device, path
+        on_gpu = device.type == "cuda"
+        self.title = (
+            torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+        )
         self.results: list[Result] = []
         self.failures: list[str] = []  # of peers, with their tracebacks
 
@@ -30,6 +36,11 @@ class Record:
         """`us` has the microseconds of each contender."""
         self.results.append({"operation": operation, "shape": [*shape], "variant": variant, "us": us, **more})
         return self.results[-1]
+
+    def save(self) -> None:
+        if self._path is not None:
+            parts = {"versions": _versions(), "results": self.results, "failures": self.failures}
+            self._path.write_text(json.dumps({"device": self.title, **parts}, indent=1), encoding="utf-8")
 
 
 def _versions() -> dict[str, str]:
@@ -42,19 +53,16 @@ def _versions() -> dict[str, str]:
 
 @contextlib.contextmanager
 def recording(path: Path | None, device: torch.device) -> Iterator[Record]:
-    """A run that fails or is stopped still writes what it has."""
-    if path is not None and not path.parent.is_dir():
-        raise NotADirectoryError(f"{path} cannot be written, since {path.parent} is not a folder")
-    on_gpu = device.type == "cuda"
-    title = torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    record, versions = Record(device), _versions()
-    print(f"{title}; {', '.join(map(' '.join, versions.items()))}\n", flush=True)
+    """A run that fails or is stopped still saves what it has."""
+    record = Record(device, path)
+    print(f"{record.title}; {', '.join(map(' '.join, _versions().items()))}\n", flush=True)
     try:
         yield record
-    finally:
-        if path is not None and (record.results or record.failures):
-            parts = {"versions": versions, "results": record.results, "failures": record.failures}
-            path.write_text(json.dumps({"device": title, **parts}, indent=1), encoding="utf-8")
+    except BaseException:
+        if record.results:
+            record.save()
+        raise
+    record.save()
 
 
 def sizes(shape: Iterable[int]) -> str:

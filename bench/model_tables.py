@@ -1,0 +1,75 @@
+"""The manual's figures for whole models. Each function gives the text between two marks."""
+
+from collections.abc import Iterator
+
+from results import OURS
+from runs import PEERS, Case, Missing, Run, lead, speed_up, table
+
+from narrowcast._tools import shapes
+
+_MODELS = {"llama3_8b": "Llama 3 8B", "qwen3_30b": "Qwen3-30B-A3B"}
+_SERVED = {
+    "linear_fp8_token": ("llama3_8b", "FP8 per token"),
+    "weights_int4_group128": ("llama3_8b", "int4"),
+    "linear_fp8_block128": ("qwen3_30b", "FP8 in blocks"),
+}
+_LOADS = [name.replace("_", " ") for name in shapes.named("loads")]
+
+
+def _served(run: Run) -> Iterator[tuple[str, list[Case]]]:
+    for operation, (model, title) in _SERVED.items():
+        yield f"{_MODELS[model]}, {title}", run.some(operation, shapes.listed("loads"), f"{model}, in vLLM")
+
+
+def serving(run: Run) -> str:
+    rows = [
+        [title, *(lead(speed_up(*case["us"].keys() - {OURS})(case)) for case in cases)]
+        for title, cases in _served(run)
+    ]
+    heading = ["Speed-up over vLLM's best kernels", *_LOADS]
+    return f"{table(heading, rows)}\n\n{run.caption('vllm')}"
+
+
+def engines(run: Run) -> str:
+    def kernels(engine: str) -> str:
+        return ", with experts by ".join(
+            PEERS[name][0] if name in PEERS else name for name in engine.split("/")
+        )
+
+    rows = [
+        [
+            title if engine == OURS else "",
+            kernels(engine),
+            *(f"{1e6 / case['us'][engine]:.0f}" for case in cases),
+            f"{seconds:.0f}",
+        ]
+        for title, cases in _served(run)
+        for engine, seconds in cases[0]["start_seconds"].items()
+    ]
+    return table(["Tokens a second", "Kernels", *_LOADS, "seconds to start"], rows)
+
+
+def models(run: Run) -> str:
+    rows = []
+    for key in (key for key in run.cases if key.operation == "linear_fp8_token"):
+        (batch, layers), (model, way) = key.shape, key.variant.split(", ")
+        pair = run.cases[key], run.case("weights_int4_group128", key.shape, key.variant)
+        title = f"{_MODELS[model]}, {layers} layers, {way}, batch {batch}"
+        rows.append(
+            [title, *(lead(speed_up("bf16")(case)) for case in pair), *(f"{c['bytes']:.0%}" for c in pair)]
+        )
+    heading = ["Speed-up over bf16", "FP8", "int4", "size in FP8", "size in int4"]
+    return f"{table(heading, rows)}\n\n{run.caption('transformers')}"
+
+
+def checkpoint(run: Run) -> str:
+    for key, case in run.cases.items():
+        megabytes = {name: f"{size / 1e6:.0f} MB" for name, size in case["bytes"].items()}
+        rows = [
+            [f"`nc.load` of {key.shape[0]} layers", f"{case['us'][OURS] / 1e6:.1f} s"],
+            ["spare GPU memory that `state_dict()` needs", megabytes["state_dict"]],
+            ["spare GPU memory that `cpu()` needs", megabytes["cpu"]],
+            ["one layer, for comparison", megabytes["layer"]],
+        ]
+        return f"{table(['Measure', 'Result'], rows)}\n\n{run.caption('transformers')}"
+    raise Missing("checkpoint.json is empty")

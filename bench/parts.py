@@ -1,0 +1,105 @@
+"""The runs that the manual's figures come from. Each writes one JSON file, which has the part's name."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from narrowcast._tools import shapes
+from narrowcast._tools.bench import expert_peers, products
+from narrowcast._tools.bench.record import sizes
+
+QUANTIZERS = {
+    "fp8_token": "FP8 per token",
+    "int8_token": "int8 per token",
+    "fp8_group128": "FP8 in groups of 128",
+    "fp8_static": "FP8, static scale",
+    "fp8_tensor": "FP8 per tensor",
+    "rms_norm_fp8_token": "RMSNorm, then FP8 per token",
+    "silu_fp8_group128": "SiLU gate, then FP8 in groups of 128",
+}
+INVARIANT = ("fp8_token", "fp8_block128", "weights_int4_group128", "fp8_mxfp4")
+EXPERTS = ("fp8_block128", "fp8_token", "weights_int4_group128", "weights_mxfp4", "fp8_mxfp4")
+MMA = ("weights_int4_group128", "weights_mxfp4", "weights_nvfp4", "int8_token")
+
+Command = list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    command: Command
+    # Peers compile at first use, mostly on one core. These runs fill their caches side by side.
+    compilers: list[Command] = dataclasses.field(default_factory=list)
+    disabled: str = ""  # families of matmuls
+
+
+def _bench(name: str, **options: Iterable[object]) -> Command:
+    words = (str(word) for flag, values in options.items() for word in (f"--{flag}", *values))
+    return [sys.executable, "-m", "narrowcast", "bench", name, *words]
+
+
+def _script(name: str) -> Part:
+    return Part([sys.executable, str(Path(__file__).with_name(name))])
+
+
+def _quantizers() -> Part:
+    # Importing vLLM changes Inductor's settings, and so the keys of its cache.
+    compilers = [
+        _bench("quantize", ops=[operation], shapes=["sample"], peers=peers)
+        for peers in (["vllm", "compile"], ["sglang"])
+        for operation in QUANTIZERS
+    ]
+    peers = ["vllm", "sglang", "compile"]
+    return Part(_bench("quantize", ops=QUANTIZERS, shapes=["sample"], peers=peers), compilers)
+
+
+def _products() -> Part:
+    compilers = [
+        _bench("linear", ops=operations, layers=[sizes(layer)], rows=shapes.ROWS)
+        for operations in (["weights_int4_group128"], ["fp8_mxfp4"], ["fp8_int4"], ["fp8_block128", "gated"])
+        for layer in shapes.LAYERS
+    ]
+    return Part(_bench("linear", ops=products.USUAL, rows=shapes.ROWS), compilers)
+
+
+def _experts() -> Part:
+    # A driver compiles Marlin's kernels, which serve every layer.
+    compilers = [
+        _bench("experts", ops=[operation], layers=[layer], routings=["uniform"], peers=[peer])
+        for peer in ("marlin", "humming_indexed", "humming_grouped", "deepgemm", "triton")
+        for operation in EXPERTS
+        if operation in expert_peers.PEERS[peer].multiples
+        for layer in list(shapes.EXPERTS)[: 1 if peer == "marlin" else None]
+    ]
+    return Part(_bench("experts", ops=EXPERTS, routings=["uniform"]), compilers)
+
+
+def parts(binary: Path) -> dict[str, Part]:
+    sample = ",".join(map(sizes, shapes.listed("sample")))
+    launches = [str(binary), "--device=0", f"--ops={','.join(QUANTIZERS)}", f"--shapes={sample}"]
+    marlin = _bench("experts", ops=["weights_mxfp4"], routings=["uniform"], peers=["marlin"])
+    return {
+        "quantizers": _quantizers(),
+        "floor": Part(_bench("quantize", ops=QUANTIZERS, shapes=["standard"], peers=[])),
+        "dependent": Part(launches),
+        "plain": Part([*launches, "--launch=plain"]),
+        "paths": Part(_bench("paths")),
+        "search": Part(_bench("search")),
+        "host": Part(_bench("host")),
+        "products": _products(),
+        "invariance": Part(
+            [*_bench("linear", ops=INVARIANT, rows=shapes.ROWS, peers=[]), "--batch-invariant"]
+        ),
+        "cliffs": Part(_bench("cliffs")),
+        "experts": _experts(),
+        "routing": Part(_bench("experts", ops=[*EXPERTS, "weights_nvfp4"], peers=[])),
+        "mma": Part(_bench("linear", ops=MMA, rows=shapes.ROWS, peers=["marlin"]), disabled="sm90,library"),
+        "library": Part(_bench("linear", ops=MMA[:1], rows=shapes.ROWS, peers=[]), disabled="sm90"),
+        "mma_experts": Part(marlin, disabled="sm90,library"),
+        "models": _script("model.py"),
+        "checkpoint": _script("large_checkpoint.py"),
+        "serving": _script("serving.py"),
+        "cpu": Part(
+            _bench("quantize", ops=QUANTIZERS, shapes=["1024x4096"], peers=["eager"], device=["cpu"])
+        ),
+    }
