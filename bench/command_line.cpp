@@ -75,7 +75,7 @@ Enum named(const std::string& text, Enum first, Enum last, const char* needed) {
 
 std::vector<Operation> all_operations() {
   std::vector<Operation> all;
-  for (const auto& [preset, scheme] : presets::all()) {
+  for (const auto& [preset, scheme] : presets::all_with_zero_points()) {
     all.push_back(
         {std::string(preset), scheme, scheme.two_level() ? Kind::given_global_scale : Kind::quantize});
   }
@@ -95,7 +95,7 @@ std::vector<Operation> all_operations() {
     add("scattered_", Operation::Option::scattered);
     if (plain.kind != Kind::given_scale) add("searched_", Operation::Option::searched);
   }
-  for (const auto& [preset, scheme] : presets::all())
+  for (const auto& [preset, scheme] : presets::all_with_zero_points())
     all.push_back({"dequantize_" + std::string(preset), scheme, Kind::dequantize});
   return all;
 }

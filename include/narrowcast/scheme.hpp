@@ -87,7 +87,10 @@ struct Named {
   Scheme scheme;
 };
 
+// The presets that need no buffer for zero points. Programs written for 0.1 loop over these and give none.
 std::span<const Named> all();
+// Those of all(), and then the presets that have zero points.
+std::span<const Named> all_with_zero_points();
 
 }  // namespace presets
 }  // namespace narrowcast

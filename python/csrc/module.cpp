@@ -83,8 +83,8 @@ PyObject* activation_names() {
 }
 
 PyObject* get_presets(PyObject* /*arguments*/) {
-  return tuple_of(presets::all().size(), [](size_t index) {
-    const auto& [preset, scheme] = presets::all()[index];
+  return tuple_of(presets::all_with_zero_points().size(), [](size_t index) {
+    const auto& [preset, scheme] = presets::all_with_zero_points()[index];
     return Py_BuildValue("NL", text_of(preset), code_of(scheme));
   });
 }

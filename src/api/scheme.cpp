@@ -1,5 +1,6 @@
 #include "narrowcast/scheme.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -116,6 +117,13 @@ Status validate(const Scheme& scheme) {
 }
 
 std::span<const presets::Named> presets::all() {
+  const std::span<const Named> named = all_with_zero_points();
+  return {named.begin(),
+          std::ranges::find_if(named, [](const Named& each) { return each.scheme.zero_point; })};
+}
+
+std::span<const presets::Named> presets::all_with_zero_points() {
+  // Presets with zero points come last, since all() ends at the first of them.
   static constexpr std::array kAll = std::to_array<Named>({
       {"fp8_tensor", fp8_tensor},
       {"fp8_token", fp8_token},

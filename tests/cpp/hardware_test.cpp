@@ -44,7 +44,7 @@ TEST_P(Hardware, InputsThatArriveLateAreSeen) {
   staged.write(bytes_of(DType::int32, {5}), kRowsAt);
   const support::gpu::Stream stream = support::gpu::make_stream();
 
-  for (const presets::Named& preset : presets::all()) {
+  for (const presets::Named& preset : presets::all_with_zero_points()) {
     for (const bool with_options : {false, true}) {
       const Buffer inputs(device(), staged.size());
       Case call{preset.scheme, shape, x};

@@ -52,7 +52,7 @@ TEST_P(Memory, TheLastColumnOfAnOddWidthCounts) {
 
 TEST_P(Memory, AlignmentAndRowStrideChangeNoByte) {
   Random random(1);
-  for (const presets::Named& preset : presets::all()) {
+  for (const presets::Named& preset : presets::all_with_zero_points()) {
     const Case dense{preset.scheme, {4, 512}, random.values(DType::bf16, 2048, false)};
     const Result expected = run_quantize(device(), dense);
     for (const auto& [x, codes] :
@@ -66,7 +66,7 @@ TEST_P(Memory, AlignmentAndRowStrideChangeNoByte) {
 }
 
 TEST_P(Memory, EmptyTensorsHaveWhatScalesTheyShould) {
-  for (const presets::Named& preset : presets::all()) {
+  for (const presets::Named& preset : presets::all_with_zero_points()) {
     for (const Dims& shape : {Dims{0, 4096}, Dims{3, 0}, Dims{2, 0, 64}}) {
       const Result q = run_quantize(device(), {preset.scheme, shape, filled(shape, 0)});
       const bool per_token = preset.scheme.block == Block::token() && shape.back() == 0;

@@ -29,7 +29,7 @@ plan::QuantizePlan plan_for(const Dims& shape, const Scheme& scheme, const Devic
 
 TEST(Plan, PresetsGetTunedKernelsInWholeWaves) {
   for (const DeviceFacts& facts : {kH100, kMi300}) {
-    for (const presets::Named& preset : presets::all()) {
+    for (const presets::Named& preset : presets::all_with_zero_points()) {
       for (const Dims& shape : {Dims{1, 128}, Dims{32, 1536}, Dims{128, 7168}, Dims{163840, 8192}}) {
         const plan::QuantizePlan plan = plan_for(shape, preset.scheme, facts);
         const auto& last = plan.steps().back();

@@ -49,8 +49,9 @@ Values Random::values(DType dtype, int64_t count, bool extremes) {
 }
 
 Scheme Random::scheme() {
+  const std::span<const presets::Named> named = presets::all_with_zero_points();
   while (true) {
-    Scheme scheme = presets::all()[between(0, std::ssize(presets::all()) - 1)].scheme;
+    Scheme scheme = named[between(0, std::ssize(named) - 1)].scheme;
     if (one_in(2)) scheme.format = static_cast<Format>(between(0, formats::kFormatCount - 1));
     if (one_in(3))
       scheme.block =

@@ -245,8 +245,8 @@ TEST_P(MatchesReference, OnTransposedMatrices) {
     Case call = random.call();
     if (index % 2 == 0) {
       // Most random calls miss the tuned kernel.
-      call = {presets::all()[index / 2 % presets::all().size()].scheme,
-              {8 * random.between(1, 20), 8 * random.between(1, 36)}};
+      const std::span<const presets::Named> named = presets::all_with_zero_points();
+      call = {named[index / 2 % named.size()].scheme, {8 * random.between(1, 20), 8 * random.between(1, 36)}};
       if (call.scheme.block == Block::token() && random.one_in(2))
         call.shape = {24, random.pick({2184, 4096, 8328})};
       if (call.scheme.block == Block::tensor() && random.one_in(2)) call.scale_value = 0.02F;

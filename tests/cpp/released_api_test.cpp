@@ -242,6 +242,19 @@ TEST(ReleasedApi, SchemesAndPresets) {
   EXPECT_TRUE(name == "mine" && scheme == kDesignated);
 }
 
+TEST(ReleasedApi, ALoopOverThePresetsNeedsNoZeroPoints) {
+  const Floats x{3, -3, 0, 3};
+  for (const auto& [name, scheme] : nc::presets::all()) {
+    Owned owned({2, 2}, scheme);
+    const nc::QuantizedView q = owned.layout.view(
+        {.data = owned.data.data(), .scale = owned.scale.data(), .global_scale = &owned.global_scale});
+    Floats out(4);
+    EXPECT_TRUE(succeeds(nc::quantize(kCpu, fp32(x, {2, 2}), q))) << name;
+    EXPECT_TRUE(succeeds(nc::dequantize(kCpu, q, fp32(out, {2, 2})))) << name;
+    EXPECT_NEAR(out[1], -3, 0.25) << name;
+  }
+}
+
 TEST(ReleasedApi, QuantizedLayoutsAndViews) {
   const nc::QuantizedLayout nvfp4 = nc::quantized_layout({3, 32}, nc::presets::nvfp4);
   EXPECT_TRUE(nvfp4.scheme == nc::presets::nvfp4 && nvfp4.shape == (nc::Dims{3, 32}));
