@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(narrowcast VERSION 0.1.0 LANGUAGES CXX)
+project(narrowcast VERSION 0.2.0 LANGUAGES CXX)
 
 option(NARROWCAST_TESTS "Build the tests; needs GoogleTest" OFF)
 option(NARROWCAST_SIMULATOR "Also run the tests on simulated GPUs; needs Boost.Context" OFF)
