@@ -56,6 +56,18 @@ need_compiler_cache() {
   export CXX=${CXX:-c++} CCACHE_NOHASHDIR=1
 }
 
+# Without a network the rest still runs; in CI nothing may be left out.
+optional() { [[ -z ${CI:-} ]] && echo "warning: going on without $*" >&2; }
+
+need_test_tools() {
+  need_packages libgtest-dev libgmock-dev libbenchmark-dev || optional "installing GoogleTest and Google Benchmark"
+  need_compiler_cache || optional "ccache"
+  need_python
+  pip_install pytest pytest-xdist ml_dtypes
+  pip_install en_dtypes torchao || optional "the HiFloat8 and torchao oracles"
+  pip_install accelerate safetensors transformers compressed-tensors peft || optional "the tests of models and checkpoints"
+}
+
 # install_package [BUILD FOLDER]
 install_package() {
   heading "Building and installing narrowcast"

@@ -21,6 +21,7 @@ add_library(narrowcast_suite OBJECT
   cpp/random_cases.cpp
   cpp/reference_match_test.cpp
   cpp/released_api_test.cpp
+  cpp/sample_test.cpp
   cpp/sm90_plan_test.cpp
   cpp/values_test.cpp)
 narrowcast_configure(narrowcast_suite)

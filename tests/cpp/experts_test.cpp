@@ -326,6 +326,31 @@ TEST_P(Experts, ALayerMatchesTheReference) {
   }
 }
 
+// scripts/check_gpu runs this under compute-sanitizer, so it launches each kernel only once or twice.
+TEST_P(Experts, SampleOfRouting) {
+  const Values logits = floats(DType::fp32, int64_t{3} * 96, 3, 0.75F);
+  const RouteOptions options{.groups = 8, .top_groups = 2};
+  EXPECT_EQ(routed(device(), logits, 3, 6, {}, options).ids,
+            routed(Device::cpu(), logits, 3, 6, {}, options).ids);
+
+  const Routing several_waves = any_routing(200, 5, 4);
+  EXPECT_EQ(sorted(device(), several_waves), sorted(Device::cpu(), several_waves));
+
+  // A scale for each expert has the tokens copied to their rows. Each width takes another kernel to combine,
+  // and the general matmul, since other samples have the tuned ones.
+  for (const int64_t h : {40, 50}) {
+    const Layer layer{.routing = any_routing(5, 2, 2),
+                      .x = {{{}, {5, h}, floats(DType::bf16, 5 * h, 2, 1).bytes}, DType::bf16},
+                      .weights = floats(DType::fp32, 10, 8, 0.125F),
+                      .up = small_integers(random, presets::fp8_tensor, {2, 24, h}),
+                      .down = small_integers(random, presets::fp8_tensor, {2, h, 24}),
+                      .activations = presets::fp8_tensor,
+                      .input_scale = Values::of(DType::fp32, {0.5F, 1}),
+                      .down_input_scale = Values::of(DType::fp32, {4, 8})};
+    EXPECT_TRUE(close_to(run_layer(device(), layer), run_layer(Device::cpu(), layer)));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Experts, ::testing::ValuesIn(all_devices()), device_name);
 
 TEST(ExpertArguments, ALayerThatIsRefusedWritesNothing) {

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <tuple>
 
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scale_grid.hpp"
@@ -148,6 +150,19 @@ TEST_P(MatchesReference, InEveryCompiledKernel) {
     for (int round = 0; round < 3; ++round) ASSERT_TRUE(exercise(plan::kInstances[index], random, launched));
     const bool compiled = !plan::kInstances[index].needs_fnuz() || facts.native_fp8 == Format::e4m3fnuz;
     ASSERT_EQ(std::ranges::count(launched, index) > 0, compiled) << "kernel " << index;
+  }
+}
+
+// scripts/check_gpu runs this under compute-sanitizer, so it takes only the first kernel of each kind.
+TEST_P(MatchesReference, SampleOfQuantizers) {
+  std::set<std::tuple<Family, bool, kernels::Input, kernels::Output>> kinds;
+  for (size_t index = 0; index < plan::kInstances.size(); ++index) {
+    const Instance& kernel = plan::kInstances[index];
+    if (!kinds.emplace(kernel.family, kernel.general(), kernel.input, kernel.output).second) continue;
+    Random random = seeded(static_cast<int>(index));
+    std::vector<size_t> launched;
+    EXPECT_TRUE(exercise(kernel, random, launched));
+    EXPECT_THAT(launched, ::testing::Contains(index));
   }
 }
 

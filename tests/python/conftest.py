@@ -31,10 +31,14 @@ def cpu_products(request, monkeypatch):
         monkeypatch.setattr("narrowcast._core.prepack._prepacking_helps", lambda w: not w.data.is_meta)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses by the markers
 def pytest_collection_modifyitems(items):
-    """On a GPU, both of those ways are the same."""
+    for item in items:
+        if "large_gpu" in item.fixturenames:
+            item.add_marker("large")
 
     def repeats(item):
+        """On a GPU, both of those ways are the same."""
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         return item.get_closest_marker("gpu") and parameters.get("cpu_products") == "operators"
 
