@@ -161,7 +161,9 @@ TEST_P(MatchesReference, SampleOfQuantizers) {
     if (!kinds.emplace(kernel.family, kernel.general(), kernel.input, kernel.output).second) continue;
     Random random = seeded(static_cast<int>(index));
     std::vector<size_t> launched;
-    EXPECT_TRUE(exercise(kernel, random, launched));
+    // A call is partly random, so it may get another kernel.
+    for (int round = 0; round < 3 && std::ranges::count(launched, index) == 0; ++round)
+      EXPECT_TRUE(exercise(kernel, random, launched));
     EXPECT_THAT(launched, ::testing::Contains(index));
   }
 }
