@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <tuple>
 
 #include "narrowcast/formats/element.hpp"
 #include "narrowcast/formats/scale_grid.hpp"
@@ -151,6 +153,21 @@ TEST_P(MatchesReference, InEveryCompiledKernel) {
   }
 }
 
+// scripts/check_gpu runs this under compute-sanitizer, so it takes only the first kernel of each kind.
+TEST_P(MatchesReference, SampleOfQuantizers) {
+  std::set<std::tuple<Family, bool, kernels::Input, kernels::Output>> kinds;
+  for (size_t index = 0; index < plan::kInstances.size(); ++index) {
+    const Instance& kernel = plan::kInstances[index];
+    if (!kinds.emplace(kernel.family, kernel.general(), kernel.input, kernel.output).second) continue;
+    Random random = seeded(static_cast<int>(index));
+    std::vector<size_t> launched;
+    // A call is partly random, so it may get another kernel.
+    for (int round = 0; round < 3 && std::ranges::count(launched, index) == 0; ++round)
+      EXPECT_TRUE(exercise(kernel, random, launched));
+    EXPECT_THAT(launched, ::testing::Contains(index));
+  }
+}
+
 TEST_P(MatchesReference, CastingEvery16BitValue) {
   for (const DType dtype : {DType::fp16, DType::bf16}) {
     for (const Format format : kFormats) {
@@ -245,8 +262,8 @@ TEST_P(MatchesReference, OnTransposedMatrices) {
     Case call = random.call();
     if (index % 2 == 0) {
       // Most random calls miss the tuned kernel.
-      call = {presets::all()[index / 2 % presets::all().size()].scheme,
-              {8 * random.between(1, 20), 8 * random.between(1, 36)}};
+      const std::span<const presets::Named> named = presets::all_with_zero_points();
+      call = {named[index / 2 % named.size()].scheme, {8 * random.between(1, 20), 8 * random.between(1, 36)}};
       if (call.scheme.block == Block::token() && random.one_in(2))
         call.shape = {24, random.pick({2184, 4096, 8328})};
       if (call.scheme.block == Block::tensor() && random.one_in(2)) call.scale_value = 0.02F;
