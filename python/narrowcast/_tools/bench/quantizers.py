@@ -84,7 +84,7 @@ def summarise(results: list[Result]) -> None:
         if not ratios:
             return ""
         shape = worst(ratios, key=ratios.get)
-        return f"{statistics.geometric_mean(ratios.values()):7.3f}{ratios[shape]:7.3f} at {shape:14}"
+        return f"{statistics.geometric_mean(ratios.values()):7.3f} {ratios[shape]:6.3f} at {shape:14}"
 
     for way, title in _WAYS.items():
         if some := [r for r in results if r["variant"] == way]:
