@@ -47,7 +47,7 @@ COMMANDS = {
     r"narrowcast-bench .*--plans=all.*": Here("--ops=linear_int8_token --shapes=20x144x384", FITTING),
     r"narrowcast-fit-\w+ < \S+": Here(needs=FITTING),
     r"python bench/loading.py": Here("--tensors 0 --layers 2", ("transformers",)),
-    r"python bench/serving.py": Here("--layers 1 --rounds 1", ("Hopper", "vllm")),
+    r"python bench/serving.py": Here("--cases llama-fp8 --layers 1 --rounds 1", ("Hopper", "vllm")),
     r"python tests/python/architectures.py": Here("llama", ("transformers", "compressed_tensors")),
     r"python tests/python/published.py \S+": Here(needs=("transformers",)),
     r"scripts/demo": Elsewhere(".ci/run", "\nscripts/demo\n"),
@@ -65,7 +65,7 @@ COMMANDS = {
 }
 
 
-def commands_in(block):
+def commands_in(block: str) -> list[tuple[str, Here | Elsewhere | None]]:
     """Each command without its comment, and the way that it is run, or None."""
     lines = (re.sub(r"(^|\s+)#.*", "", line) for line in re.sub(r"\\\n *", "", block).splitlines())
     return [
