@@ -19,6 +19,7 @@
 #define NC_KERNEL
 #define NC_ROOMY_KERNEL
 #define NC_KERNEL_OF(threads, resident)
+#define NC_KERNEL_WITHIN(registers)
 #define NC_IN_PLACE
 #define NC_SHARED static
 #define NC_TABLE inline constexpr
@@ -172,6 +173,7 @@ const void* kernel_handle() {
 inline float divide(float a, float b) { return a / b; }
 inline float clamp(float value, float low, float high) { return std::fmin(std::fmax(value, low), high); }
 
+inline float max_or_nan(float value, float least) { return value < least ? least : value; }
 inline float rough_exp2(float value) { return value < -126 ? 0 : std::exp2(value); }
 inline float rough_rsqrt(float value) { return static_cast<float>(1 / std::sqrt(double{value})); }
 inline float rough_reciprocal(float value) { return std::fabs(value) > 0x1p126F ? 0 : 1 / value; }

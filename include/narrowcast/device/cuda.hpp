@@ -77,6 +77,11 @@ NC_DEVICE void keep_load_order() { __syncwarp(); }
 NC_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
 NC_DEVICE float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
 
+NC_DEVICE float max_or_nan(float value, float least) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  return value;
+}
+
 NC_DEVICE float rough_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

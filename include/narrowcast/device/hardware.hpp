@@ -22,6 +22,12 @@
 // Lets a kernel take the address of its argument without copying it to local memory.
 #define NC_IN_PLACE __grid_constant__
 #endif
+// For one whose resident threads would else hang on the assembler's choice. The count is fitted to Hopper.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+#define NC_KERNEL_WITHIN(registers) __global__ __maxnreg__(registers)
+#else
+#define NC_KERNEL_WITHIN(registers) NC_ROOMY_KERNEL
+#endif
 // At namespace scope only: nvcc silently leaves a function's static table full of zeros.
 #define NC_TABLE static __device__ constexpr
 #define NC_SHARED __shared__
@@ -46,7 +52,7 @@ NC_DEVICE uint32_t atomic_add(uint32_t* address, uint32_t value) { return atomic
 
 // Accessed through functions, so that the simulator can find races.
 template <class T, int N>
-struct Shared {
+struct alignas(16) Shared {
   T values[N];
 
   NC_DEVICE T load(uint32_t index) const { return values[index]; }

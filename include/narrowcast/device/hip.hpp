@@ -92,6 +92,7 @@ NC_DEVICE void keep_load_order() { __builtin_amdgcn_sched_barrier(0); }
 // Correctly rounded unless the build asks for fast math, which ours never does.
 NC_DEVICE float divide(float a, float b) { return a / b; }
 NC_DEVICE float reciprocal(float value) { return 1.0F / value; }
+NC_DEVICE float max_or_nan(float value, float least) { return value < least ? least : value; }
 NC_DEVICE float rough_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 NC_DEVICE float rough_rsqrt(float value) { return __builtin_amdgcn_rsqf(value); }
 NC_DEVICE float rough_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }

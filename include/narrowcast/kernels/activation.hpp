@@ -16,18 +16,16 @@ NC_DEVICE float times_sigmoid(float x, float exponent) {
   return x * device::rough_reciprocal(1 + device::rough_exp2(exponent));
 }
 
-// relu(x) - t Φ(-t), with t = |x|. The polynomial is a minimax fit of log2 Φ(-t) that puts Φ within 5e-8,
-// and goes on falling, so the tail ends at zero.
+// relu(x) - t Φ(-t), with t = |x|. The polynomial is a minimax fit of log2 Φ(-t) that puts t Φ(-t) within
+// 1.2e-7. It falls to -128 at the largest t, so the tail ends in underflow.
 NC_DEVICE float gelu(float x) {
-  const float t = fminf(fabsf(x), 32);
-  float log_tail = fmaf(t, -9.86940449e-07F, 1.74701217e-05F);
-  log_tail = fmaf(t, log_tail, -8.60521031e-05F);
-  log_tail = fmaf(t, log_tail, -0.000362813764F);
-  log_tail = fmaf(t, log_tail, 0.00732997945F);
-  log_tail = fmaf(t, log_tail, -0.0526561029F);
-  log_tail = fmaf(t, log_tail, -0.459165037F);
-  log_tail = fmaf(t, log_tail, -1.15110898F);
-  return fmaf(-t, device::rough_exp2(fmaf(t, log_tail, -1)), relu(x));
+  const float t = fminf(fabsf(x), 14);
+  float log_tail = fmaf(t, 2.75086677e-05F, -0.000718793191F);
+  log_tail = fmaf(t, log_tail, 0.00790922903F);
+  log_tail = fmaf(t, log_tail, -0.0531368703F);
+  log_tail = fmaf(t, log_tail, -0.458983749F);
+  log_tail = fmaf(t, log_tail, -1.1511308F);
+  return fmaf(-t, device::rough_exp2(fmaf(t, log_tail, -1)), device::max_or_nan(x, 0));
 }
 
 NC_DEVICE float relu2(float x) { return relu(x) * relu(x); }

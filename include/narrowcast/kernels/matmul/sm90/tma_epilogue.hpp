@@ -32,14 +32,23 @@ class TmaEpilogue {
   template <class Scales>
   NC_DEVICE void write(const Tile& tile, Scales& scales, const Sums<C>& sums) {
     const problem::Linear& problem = args_.problem;
+    if (!problem.gated && problem.out_dtype == DType::bf16) {
+      if (problem.activation == Activation::identity)
+        return write_unrolled<Activation::identity>(tile, scales, sums);
+      if constexpr (!C::kGrouped) {
+        if (problem.activation == Activation::gelu)
+          return write_unrolled<Activation::gelu>(tile, scales, sums);
+        if (problem.activation == Activation::silu)
+          return write_unrolled<Activation::silu>(tile, scales, sums);
+      }
+    }
     const int end = C::kChunksAcross && problem.gated ? 2 : 2 * C::kChunks;
     // The loop stays rolled, or the activations and output types would crowd the main loop out of the cache.
     NC_NO_UNROLL
     for (int index = 0; index < end; index += problem.gated ? kGateStride : 1) {
       Subtile subtile;
       finish(index, scales, sums, subtile);
-      const auto [clipped_row, row] = output_origin(tile, layout_.warp_row(index / 2));
-      store(subtile, {(tile.channel + column_of(index)) * size_of(problem.out_dtype), clipped_row, row});
+      store(subtile, origin_of(tile, index, problem.out_dtype));
     }
   }
 
@@ -47,6 +56,24 @@ class TmaEpilogue {
   NC_DEVICE void drain() { hw::wait_for_stores<0>(); }
 
  protected:
+  NC_DEVICE hw::BoxOrigin origin_of(const Tile& tile, int index, DType dtype) const {
+    const auto [clipped_row, row] = output_origin(tile, layout_.warp_row(index / 2));
+    return {(tile.channel + column_of(index)) * size_of(dtype), clipped_row, row};
+  }
+
+  // The usual options take no branch, and one subtile's arithmetic overlaps another's waits.
+  template <Activation A, class Scales>
+  NC_DEVICE void write_unrolled(const Tile& tile, Scales& scales, const Sums<C>& sums) {
+    hw::pin(layout_.lane);
+    NC_UNROLL
+    for (int index = 0; index < 2 * C::kChunks; ++index) {
+      Subtile subtile;
+      project<0, 1>(sums, index, scales, subtile);
+      activate<false>(A, {}, subtile);
+      send(origin_of(tile, index, DType::bf16), [&](std::byte* to) { put_halves<DType::bf16>(subtile, to); });
+    }
+  }
+
   template <class Scales>
   NC_DEVICE void finish(int index, Scales& scales, const Sums<C>& sums, Subtile& subtile) {
     // Without this, the addresses below are worked out before the main loop, which has no registers to keep
