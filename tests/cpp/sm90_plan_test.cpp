@@ -56,6 +56,16 @@ TEST(Sm90Plan, ExpertsSplitKOnlyWhereTilesAreTooFewToFillTheCard) {
   }
 }
 
+TEST(Sm90Plan, ABatchInvariantProductTakesTheTileThatWaitsLeast) {
+  const auto plan_for = [](MadeUpProduct product) {
+    product.batch_invariant = true;
+    const LinearPlan plan = chosen(product);
+    return std::pair(plan.tokens, plan.channels);
+  };
+  EXPECT_EQ(plan_for({.w = presets::int4_group128, .m = 1, .n = 14336}), std::pair(32, 64));
+  EXPECT_EQ(plan_for({.a = presets::fp8_token, .w = presets::int4_group128, .m = 128}), std::pair(64, 64));
+}
+
 TEST(Sm90Plan, RowsThatTmaCannotLoadGoToTheGeneralKernel) {
   for (MadeUpProduct product : usual_products()) {
     product.m = 2;
@@ -115,6 +125,20 @@ TEST(Sm90Launch, EveryPlanHasLegalTensorMapsAndAGridThatFits) {
       }
     }
   }
+}
+
+TEST(Sm90Launch, TheBlocksOfAFewExpertsGetAMultiprocessorEach) {
+  const auto asks_for_half = [](int64_t rows) {
+    MadeUpProduct product{.w = presets::mxfp4, .m = rows, .n = 2048, .k = 768};
+    product.grouped = true;
+    product.batches = 128;
+    const problem::Linear problem = product.problem();
+    const Candidate candidate = candidates_on(kH100, problem).front();
+    return sm90::make_launch(problem, candidate, nullptr, kH100, true).least_shared_bytes >=
+           kH100.shared_bytes_per_multiprocessor / 2;
+  };
+  EXPECT_TRUE(asks_for_half(4));
+  EXPECT_FALSE(asks_for_half(128));
 }
 
 // This does what TMA does with the output's map: a box's row is stored unless it lies past kSubtileRows.

@@ -107,6 +107,10 @@ void add_grouped_arguments(const problem::Linear& problem, const Instance& insta
   const uint32_t resident = facts.multiprocessors * (instance.split_k ? 2 : 1);
   args.clusters = args.cluster > 1 ? args.grouped.limit : std::min(args.grouped.limit, resident);
   launch.blocks = args.clusters * args.cluster;
+  // Blocks that start early would pair up on the first multiprocessors to come free, and leave the others
+  // idle.
+  if (launch.blocks <= usable_multiprocessors(args.cluster, facts))
+    launch.least_shared_bytes = facts.shared_bytes_per_multiprocessor / 2;
   const uint32_t rows = problem.segments.input_rows;
   if (problem.segments.sources == nullptr)
     launch.a = boxed(operand_map(problem, problem.a, rows), kStep, std::min(kernels::sm90::kTokenRun, rows));

@@ -45,8 +45,15 @@ kernels::DenseSchedule schedule_of(const problem::Linear& problem, const Instanc
 
 kernels::GroupedSchedule grouped_schedule_of(const problem::Linear& problem, const Instance& instance);
 
+// A cluster lies within one GPC, so one of over 2 blocks idles a tenth of the multiprocessors, and one of
+// over 4 as many again.
+inline double usable_multiprocessors(uint32_t cluster, const DeviceFacts& facts) {
+  return facts.multiprocessors * (1 - (cluster > 2 ? 0.1 : 0) - (cluster > 4 ? 0.1 : 0));
+}
+
 struct Launch {
   uint32_t blocks = 0;
+  uint32_t least_shared_bytes = 0;  // to ask for, even if the kernel uses fewer
   // The runtime encodes each of these into its namesake in `args`.
   TensorMapSpec a{};
   std::array<TensorMapSpec, 2> w{};

@@ -13,10 +13,6 @@ using kernels::sm90::kStep;
 
 constexpr double kMemoryBytesPerMicrosecond = 3.0e6;
 
-// A cluster lies within one GPC, so one of over 2 blocks idles this share of the multiprocessors, and one of
-// over 4 as many again.
-constexpr double kIdleShare = 0.1;
-
 constexpr Costs kEightBits{.step_by_area = 0.212,
                            .split_k_step_by_area = 0.253,
                            .step_by_channels = 0.0438,
@@ -128,11 +124,6 @@ double soft_maximum(double a, double b, double c) {
   return std::sqrt(std::sqrt(std::sqrt(eighth_power(a) + eighth_power(b) + eighth_power(c))));
 }
 
-double usable_multiprocessors(const LinearPlan& plan, const DeviceFacts& facts) {
-  return facts.multiprocessors *
-         (1 - (plan.cluster > 2 ? kIdleShare : 0) - (plan.cluster > 4 ? kIdleShare : 0));
-}
-
 // Of the cache, that a step of one row touches.
 double lines(const problem::Operand& operand) {
   return operand.prepacked() || operand.data.row_bytes % kStep == 0 ? 1 : 2;
@@ -146,8 +137,8 @@ double dense_microseconds(const problem::Linear& problem, const Candidate& candi
   const kernels::DenseSchedule schedule = schedule_of(problem, instance, plan.cluster);
 
   // The busiest multiprocessor has this many blocks, or tiles. Small blocks run two at a time.
-  const double blocks =
-      std::ceil(static_cast<double>(schedule.count) * plan.cluster / usable_multiprocessors(plan, facts));
+  const double blocks = std::ceil(static_cast<double>(schedule.count) * plan.cluster /
+                                  usable_multiprocessors(plan.cluster, facts));
   const double rounds = split_k && plan.tokens <= 32 ? std::ceil(blocks / 2) : blocks;
   const uint32_t depth = std::max(instance.depth(), kStep);
   const double steps =
@@ -165,8 +156,9 @@ double dense_microseconds(const problem::Linear& problem, const Candidate& candi
                       costs.step_by_tokens * live_tokens + costs.step_by_zero_rows * zero_rows;
   // One warpgroup alone has no other's MMAs to hide its own waits behind.
   const int rows_of_mma = split_k || instance.weight_only() ? plan.channels : plan.tokens;
-  const double latency =
-      costs.step_latency + (rows_of_mma * instance.k_slices <= 64 ? costs.lone_step_latency : 0);
+  // Where K may not be split, a split-K block's warpgroups wait together, and only another block hides that.
+  const bool lone = split_k && problem.batch_invariant ? blocks == 1 : rows_of_mma * instance.k_slices <= 64;
+  const double latency = costs.step_latency + (lone ? costs.lone_step_latency : 0);
   const double epilogue = split_k ? costs.split_k_epilogue_by_area * live_tokens * channels +
                                         (plan.cluster > 1 ? costs.reduction : 0)
                                   : costs.persistent_epilogue_by_area * tokens * channels;
@@ -192,7 +184,7 @@ double grouped_microseconds(const problem::Linear& problem, const Candidate& can
   const LinearPlan& plan = candidate.plan;
   const Instance& instance = kInstances[candidate.instance];
   const ExpectedTiles tiles(problem, plan, routing);
-  const double blocks = std::ceil(tiles.count * plan.cluster / usable_multiprocessors(plan, facts));
+  const double blocks = std::ceil(tiles.count * plan.cluster / usable_multiprocessors(plan.cluster, facts));
   const double rounds = instance.split_k ? std::ceil(blocks / 2) : blocks;
   const auto steps = static_cast<double>(ceil_div(ceil_div(problem.k, kStep), plan.cluster));
 

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -91,7 +92,7 @@ Status launch(const Context& context, const DeviceFacts& facts, const problem::L
   request.args = &args;
   request.blocks = planned.blocks;
   request.threads = kernel.threads;
-  request.shared_bytes = kernel.shared_bytes;
+  request.shared_bytes = std::max(kernel.shared_bytes, planned.least_shared_bytes);
   request.cluster = args.cluster;
   return gpu::launch(request);
 }

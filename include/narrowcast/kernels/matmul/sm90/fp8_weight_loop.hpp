@@ -18,7 +18,6 @@ namespace narrowcast::kernels::sm90 {
 template <class C>
 class Fp8WeightLoop {
   static constexpr bool kFolds = C::kDecoding == Decoding::e2m1;
-  static constexpr bool kNarrows = C::kGrouped || (C::kSplitK && C::kLone);
   using Weights = uint32_t[8];  // of a unit, which is two groups of 32 columns with an MMA each
 
   struct Step {
@@ -34,7 +33,7 @@ class Fp8WeightLoop {
         ring_(storage, work, layout),
         place_(layout.warp, layout.lane) {}
 
-  // With kNarrows, the MMAs are only as wide as the tile's live `tokens` need.
+  // With kNarrowsMmas, the MMAs are only as wide as the tile's live `tokens` need.
   NC_DEVICE void run(Sums<C>& sums, uint32_t tokens = C::kTokens) {
     const problem::Operand& w = work_.args.problem.w[0];
     const typename C::Panel& panel = storage_.stages[ring_.stage()].panels[layout_.panel()];
@@ -53,7 +52,7 @@ class Fp8WeightLoop {
       run_without_promotion(sums, steps);
     } else {
       constexpr int kNarrowest = C::kSplitK ? 16 : 32;
-      run_from_width<kNarrows ? kNarrowest : C::kColumns>(sums, steps, tokens);
+      run_from_width<kNarrowsMmas<C> ? kNarrowest : C::kColumns>(sums, steps, tokens);
     }
   }
 

@@ -104,6 +104,10 @@ struct WeightOnlyConfig : Shape {
   static_assert(sizeof(Storage) <= kMaxSharedBytes);
 };
 
+// Whether a kernel has loops for fewer tokens than its tile holds.
+template <class C>
+inline constexpr bool kNarrowsMmas = C::kGrouped || (C::kSplitK && C::kLone);
+
 // A slice may lie past the end of the last stage, which no producer waits for.
 template <class C>
 NC_DEVICE int steps_of_slice(const BlockShare<C>& work, const AccumulatorLayout<C>& layout) {

@@ -13,7 +13,6 @@ namespace narrowcast::kernels::sm90 {
 template <class C>
 class WeightOnlyLoop {
   static constexpr int kPairs = formats::UnitOrder{C::kFacts.format}.pairs();
-  static constexpr bool kNarrows = C::kGrouped || (C::kSplitK && C::kLone);
   using Accumulator = hw::Accumulator<C::kColumns>;
   using Weights = uint32_t[16];
 
@@ -30,7 +29,7 @@ class WeightOnlyLoop {
         scales_(work.args.problem.w[0], layout.slice() * C::kSliceUnits * formats::kUnitColumns,
                 layout.row(0, 0) % formats::kPanelRows) {}
 
-  // With kNarrows, the MMAs are only as wide as the tile's live `tokens` need.
+  // With kNarrowsMmas, the MMAs are only as wide as the tile's live `tokens` need.
   NC_DEVICE void run(Sums<C>& sums, uint32_t tokens = C::kTokens) {
     Accumulator accumulator{};
     // In a persistent kernel the MMAs set the pace, so a loop without scales would only add code.
@@ -39,6 +38,8 @@ class WeightOnlyLoop {
         C::kSplitK && !(C::Scales::kScalesAccumulator && work_.args.problem.batch_invariant);
     if ((may_leave_scales || C::kFacts.smallest_group == 0) && scales_.suits(ScaleMode::none)) {
       run_as<ScaleMode::none>(accumulator, tokens);
+    } else if (C::kSplitK && C::kLone && C::kFacts.offsets && scales_.suits(ScaleMode::symmetric)) {
+      run_as<ScaleMode::symmetric>(accumulator, tokens);
     } else if (scales_.suits(ScaleMode::common)) {
       run_as<ScaleMode::common>(accumulator, tokens);
     } else {
@@ -56,7 +57,7 @@ class WeightOnlyLoop {
              16 * (layout_.warp % 4 * 32 + layout_.lane);
     scales_at_ = panel.scales + (M == ScaleMode::any ? 0 : scales_.first_scale());
     offsets_at_ = panel.scales + scales_.first_offset();
-    if constexpr (kNarrows) {
+    if constexpr (kNarrowsMmas<C>) {
       run_from_width<M, C::kColumns / (M == ScaleMode::any ? 2 : 4)>(accumulator, tokens);
     } else if constexpr (C::kSplitK) {
       run_stage_by_stage<M>(accumulator);
@@ -118,7 +119,7 @@ class WeightOnlyLoop {
 
   // For so few tokens, wgmma takes as long as for 64, and mma.sync is quicker. Its registers have the same
   // layout.
-  static constexpr bool by_warp(int width) { return kNarrows && width <= 16; }
+  static constexpr bool by_warp(int width) { return kNarrowsMmas<C> && width <= 16; }
 
   template <int Width>
   NC_DEVICE void multiply_by_warp(Accumulator& accumulator, const Weights& weights, int unit) const {
@@ -160,16 +161,20 @@ class WeightOnlyLoop {
   template <ScaleMode M, int Width = C::kColumns>
   NC_DEVICE void run_stage_by_stage(Accumulator& accumulator) {
     constexpr bool kScalesAccumulator = M == ScaleMode::none && C::Scales::kScalesAccumulator;
+    // A lone warpgroup reads the next stage while its own MMAs end.
+    constexpr bool kLoadsAhead = C::kLone && !by_warp(Width) && !kScalesAccumulator;
+    Codes codes[C::kSliceUnits];
+    if constexpr (kLoadsAhead) load_stage<M>(codes);
     NC_NO_UNROLL
     for (int left = steps_of_slice(work_, layout_); left > 0; --left) {
-      Codes codes[C::kSliceUnits];
-      load_stage<M>(codes);
+      if constexpr (!kLoadsAhead) load_stage<M>(codes);
       Weights weights[C::kSliceUnits];
       Accumulator partial{};
       NC_UNROLL
       for (int unit = 0; unit < C::kSliceUnits; ++unit)
         start<M, Width>(kScalesAccumulator ? partial : accumulator, codes[unit], unit, weights[unit]);
       const uint32_t stage = advance();
+      if (kLoadsAhead && left > 1) load_stage<M>(codes);
       if constexpr (by_warp(Width)) {
         hw::sync_warp();
       } else {

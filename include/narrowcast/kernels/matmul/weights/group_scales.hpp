@@ -18,6 +18,8 @@ enum class ScaleMode : uint8_t {
   none,    // the scale, if there is one, multiplies the accumulator instead
   common,  // for FP4, the scales of mxfp4 or nvfp4; else at most one 16- or 32-bit scale and one offset
   any,
+  // As `common`, with no offset. It has no branch, which a lone wave would have to sit out.
+  symmetric,
 };
 
 // Reads two 16- or 32-bit scales from shared memory with no branch. Without a type they are ones.
@@ -66,11 +68,12 @@ class GroupScales {
     }
   }
 
-  // Whether `none` or `common` can serve this weight. `any` always can.
+  // Whether a mode can serve this weight. `any` always can.
   NC_DEVICE bool suits(ScaleMode mode) const {
     if (kFacts.smallest_group == 0) return mode == ScaleMode::none;
     if (D == Decoding::nvfp4) return mode == ScaleMode::common;
     if (D == Decoding::int4_by_16) return false;
+    if (mode == ScaleMode::symmetric && has_offsets_) return false;
     const bool one_float = Columns >> log2_group_ <= 1 && scale_dtype_ != DType::e8m0;
     if (mode == ScaleMode::none)
       return !kFp4 && offset_dtype_ == DType::none &&
@@ -94,6 +97,9 @@ class GroupScales {
       constexpr DType kType = D == Decoding::nvfp4 ? DType::e4m3 : DType::e8m0;
       NC_UNROLL
       for (int i = 0; i < kGroups; ++i) scale_[i] = scales<kType>(scale + i * Rows);
+    } else if constexpr (M == ScaleMode::symmetric) {
+      const auto [low, high] = float_scales(scale);
+      scale_[0] = Halves::of(low, high);
     } else if constexpr (M == ScaleMode::common) {
       if (ready_made_) {
         scale_[0] = {device::load_shared<uint32_t>(scale)};
@@ -117,7 +123,7 @@ class GroupScales {
   template <ScaleMode M>
   NC_DEVICE uint32_t weights(const device::Words<4>& words, int row, int column,
                              const uint32_t* table) const {
-    const int group = M == ScaleMode::common && !kFp4 ? 0 : column / kSmallestGroup;
+    const int group = M != ScaleMode::any && !kFp4 ? 0 : column / kSmallestGroup;
     const auto place =
         formats::UnitOrder{kFacts.format}.place_in_thread(row, column % formats::kUnitColumns / 8);
     const uint32_t word = words.word[place.word % 4];
