@@ -27,6 +27,7 @@ def enumerators(header: str, name: str) -> list[str]:
 FORMATS = enumerators("scheme.hpp", "Format")
 DTYPES = enumerators("tensor.hpp", "DType")
 DECODINGS = enumerators("kernels/matmul/weights/arguments.hpp", "Decoding")
+INPUTS = enumerators("kernels/quantize/arguments.hpp", "Input")
 LOOPS = enumerators("kernels/matmul/mma/arguments.hpp", "Loop")
 
 # For each target and format, the instructions that encode and decode it.
@@ -165,6 +166,18 @@ def mma_faults(kernel: Kernel, loop: str, dtype: str) -> Iterator[str]:
             yield f"has no {access}"
 
 
+def launch_faults(kernel: Kernel) -> Iterator[str]:
+    code = kernel.code
+    # A second pass may read its values early, past L1, since the first pass starts it only after its own wait.
+    if "quantize_given_amax" in kernel.name:
+        code = code.replace("LDG.E.128.STRONG.GPU", "")
+    if "partial_maxima" in kernel.name and code.rfind("PREEXIT") < code.rfind("ACQBULK"):
+        yield "lets the second pass start before its own wait"
+    first = re.search(r"\b(ACQBULK|LDG|STG|LD|ST|LDGSTS|UTMALDG|UTMASTG|UBLKCP)\b", code)
+    if first is None or first[1] != "ACQBULK":
+        yield "touches global memory before the dependent-launch wait"
+
+
 def faults(kernel: Kernel) -> Iterator[str]:
     def has(pattern: str) -> bool:
         return re.search(pattern, kernel.code) is not None
@@ -175,9 +188,7 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if kernel.scratch_bytes:
         yield "spills, or uses scratch memory"
     if kernel.target in ("sm_90a", *_BLACKWELL):
-        first = re.search(r"\b(ACQBULK|LDG|STG|LD|ST|LDGSTS|UTMALDG|UTMASTG|UBLKCP)\b", kernel.code)
-        if first is None or first[1] != "ACQBULK":
-            yield "touches global memory before the dependent-launch wait"
+        yield from launch_faults(kernel)
     if kernel.target == "gfx950" and has(r"v_pk_fma_f32 .*op_sel:\[0,1,0\]"):
         yield "has a packed FMA of a form that is reported to fail on this chip"
 
@@ -206,6 +217,9 @@ def faults(kernel: Kernel) -> Iterator[str]:
     if family == "dequantize":
         if not has(r"STG\.E\.128|global_store_(dwordx4|b128)"):
             yield "has no 16-byte store"
+    elif f"Input){INPUTS.index('by_fours')}," in kernel.name:
+        if not has(r"LDG\.E\.64|global_load_(dwordx2|b64)"):
+            yield "has no 8-byte load"
     elif not has(WIDE_LOAD):
         yield "has no 16-byte load"
     native = NATIVE[kernel.target].get(format)

@@ -117,6 +117,12 @@ class Planner {
     return fills_device(elements(problem), facts_) ? 16 : 8;
   }
 
+  // Waves that share a scheduler take turns, but blocks start one by one.
+  uint32_t threads_for_packs(const problem::Quantize& problem) const {
+    const bool few = elements(problem) <= int64_t{8} * 128 * (facts_.multiprocessors / 2);
+    return block_threads(few ? 128 : 256, facts_, choices_);
+  }
+
   bool fits_one_block(const problem::Quantize& problem) const {
     return !choices_.two_pass && problem.x.rows == 1 && problem.x.num_rows == nullptr &&
            problem.x.columns <= 32 * device::kMaxThreads;
@@ -159,7 +165,7 @@ class Planner {
   void add_groups(const problem::Quantize& problem) {
     const Step step = start(problem, Family::groups, pack_width(problem), 1);
     add_by_lanes(step, problem, lanes_for(problem, kInstances[step.instance].width),
-                 block_threads(256, facts_, choices_));
+                 threads_for_packs(problem));
   }
 
   void add_searched(const problem::Quantize& problem) {
@@ -178,8 +184,9 @@ class Planner {
     if (kInstances[step.instance].family != Family::transposed) return false;
     const bool by_row = problem.blocks.kind == BlockKind::token;
     const int64_t across = ceil_div(x.columns, kTile);
-    const int64_t teams = by_row ? across : kTile / kernels::kTransposedRows;
-    step.threads = block_threads(std::min<int64_t>(32 * teams, kernels::kTransposedThreads), facts_, {});
+    const int64_t rounds = ceil_div(32 * across, kernels::kTransposedThreads);
+    const int64_t teams = by_row ? ceil_div(across, rounds) : kTile / kernels::kTransposedRows;
+    step.threads = block_threads(32 * teams, facts_, {});
     step.args.lanes_log2 = std::countr_zero(lanes_for(problem, 8));
     step.args.slots_per_row = formats::IndexDivisor(by_row ? 1 : across);
     step.args.grid.blocks =
@@ -238,6 +245,13 @@ class Planner {
         std::countr_zero(static_cast<uint32_t>(std::max(problem.scheme.block.columns, 8) / 8));
     step.threads = block_threads(needed, facts_, {});
     step.args.grid.blocks = problem.x.rows;
+    // Blocks of one row would race to add to a residual.
+    const bool may_slice = kInstances[step.instance].input == Input::norm && !choices_.whole_rows;
+    while (may_slice && kernels::kSliceThreads << step.args.log2_slices < step.threads &&
+           std::cmp_less_equal(2 * step.args.grid.blocks, facts_.multiprocessors)) {
+      ++step.args.log2_slices;
+      step.args.grid.blocks *= 2;
+    }
     add_with_padding(step);
   }
 
@@ -257,7 +271,7 @@ class Planner {
   void add_given(const problem::Quantize& problem) {
     const Family family = problem.is_static() ? Family::given_scale : Family::given_amax;
     Step step = start(problem, family, pack_width(problem), 1);
-    step.threads = block_threads(256, facts_, choices_);
+    step.threads = threads_for_packs(problem);
     spread_over_elements(step, problem);
     add_with_padding(step);
   }
@@ -271,7 +285,7 @@ class Planner {
         static_cast<int>(std::clamp<int64_t>(ceil_div(packs_per_block, device::kMaxThreads), 1, 4));
     Step step = start(problem, Family::partials, 8, packs == 3 ? 4 : packs);
     step.threads = block_threads(
-        std::max<int64_t>(ceil_div(packs_per_block, kInstances[step.instance].packs), 256), facts_, choices_);
+        std::max<int64_t>(ceil_div(packs_per_block, kInstances[step.instance].packs), 128), facts_, choices_);
     spread_over_elements(step, problem);
     const int64_t count = std::min(static_cast<int64_t>(step.args.grid.blocks), most);
     partial_count_ = static_cast<uint32_t>(formats::round_up(count, kernels::kPartialsPerLoad));

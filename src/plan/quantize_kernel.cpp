@@ -30,9 +30,10 @@ int common_width(const problem::Quantize& problem) {
 
 Input input_of(const problem::Quantize& problem) {
   const problem::Source& x = problem.x;
-  if (x.prologue == Prologue::gate) return Input::gated;
+  if (x.prologue == Prologue::gate)
+    return x.activation == Activation::silu && !x.keeps_y ? Input::silu : Input::gated;
   if (x.channel_scale) return Input::smoothed;
-  if (common_width(problem) < 8) return Input::ragged;
+  if (const int width = common_width(problem); width < 8) return width == 4 ? Input::by_fours : Input::ragged;
   if (x.prologue == Prologue::none || problem.is_static() || x.keeps_y || x.weight.dtype != x.dtype ||
       x.weight_offset != 0)
     return Input::aligned;
@@ -54,7 +55,7 @@ int tuned_width(const problem::Quantize& problem, Family family) {
   if (code_max != std::floor(code_max) || (scheme.two_level() && scheme.amax_limit)) return 0;
   const bool given = problem.is_static() || family == Family::given_amax;
   if (given && problem.blocks.kind != BlockKind::tensor) return 0;
-  return input_of(problem) == Input::ragged ? 8 : common_width(problem);
+  return with_any_options(input_of(problem)) == Input::ragged ? 8 : common_width(problem);
 }
 
 }  // namespace

@@ -22,7 +22,6 @@ size_t select(Instance wish, int max_width, const Choices& choices) {
   if (choices.packs > 0) wish.packs = choices.packs;
   constexpr int kGeneralDistance = INT_MAX - 1;
   static_assert(std::ranges::is_sorted(kInstances, {}, &Instance::family));
-  const bool usual_norm = wish.input == Input::norm || wish.input == Input::norm_with_residual;
   size_t best = 0;
   int best_distance = INT_MAX;
   for (const Instance& entry : std::ranges::equal_range(kInstances, wish.family, {}, &Instance::family)) {
@@ -31,14 +30,14 @@ size_t select(Instance wish, int max_width, const Choices& choices) {
       const bool same_types =
           entry.dtype == wish.dtype && entry.format == wish.format &&
           entry.scale_format == wish.scale_format && entry.output == wish.output &&
-          (entry.input == wish.input || (usual_norm && entry.input == Input::aligned)) &&
+          (entry.input == wish.input || entry.input == with_any_options(wish.input)) &&
           (entry.group == wish.group || (entry.group == 0 && wish.family != Family::normalized));
       if (choices.general || !same_types || entry.width > max_width || (entry.flat && !wish.flat)) continue;
       // A pinned group size matters most. Then, elements in flight matter more than how they are split.
       distance = 1024 * static_cast<int>(entry.group != wish.group) +
-                 4 * std::abs(entry.width * entry.packs - wish.width * wish.packs) +
-                 2 * static_cast<int>(entry.width != wish.width) +
-                 static_cast<int>(entry.flat != wish.flat || entry.input != wish.input);
+                 8 * std::abs(entry.width * entry.packs - wish.width * wish.packs) +
+                 4 * static_cast<int>(entry.width != wish.width) +
+                 2 * static_cast<int>(entry.input != wish.input) + static_cast<int>(entry.flat != wish.flat);
     }
     if (distance < best_distance) {
       best = &entry - kInstances.data();

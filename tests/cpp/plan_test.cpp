@@ -11,16 +11,19 @@
 namespace narrowcast {
 namespace {
 
+using problem::Prologue;
 using support::kH100;
 using support::kMi300;
 
-plan::QuantizePlan plan_for(const Dims& shape, const Scheme& scheme, const DeviceFacts& facts) {
+plan::QuantizePlan plan_for(const Dims& shape, const Scheme& scheme, const DeviceFacts& facts,
+                            problem::Source x = {}) {
   const api::Geometry geometry(shape, scheme);
+  x.values.row_bytes = 2 * shape.back();
+  x.rows = geometry.rows;
+  x.columns = geometry.columns;
+  x.dtype = x.weight.dtype = DType::bf16;
   const problem::Quantize problem{.scheme = scheme,
-                                  .x = {.values = {nullptr, 2 * shape.back()},
-                                        .rows = geometry.rows,
-                                        .columns = geometry.columns,
-                                        .dtype = DType::bf16},
+                                  .x = x,
                                   .blocks = geometry.blocks,
                                   .scale_grid = geometry.scale_grid,
                                   .codes = {nullptr, formats::code_bytes(scheme.format, geometry.columns)}};
@@ -38,6 +41,34 @@ TEST(Plan, PresetsGetTunedKernelsInWholeWaves) {
       }
     }
   }
+}
+
+TEST(Plan, UsualOptionsGetKernelsOfTheirOwnAtEverySize) {
+  using kernels::Input;
+  for (const Scheme& scheme : {presets::fp8_token, presets::fp8_group128}) {
+    for (const int rows : {1, 2, 1024}) {
+      const auto input = [&](int columns, const problem::Source& x) {
+        return plan::kInstances[plan_for({rows, columns}, scheme, kH100, x).steps().back().instance].input;
+      };
+      EXPECT_EQ(input(4096, {.prologue = Prologue::norm}), Input::norm);
+      EXPECT_EQ(input(4096, {.prologue = Prologue::norm, .adds_residual = true}), Input::norm_with_residual);
+      EXPECT_EQ(input(4096, {.prologue = Prologue::gate, .activation = Activation::silu}), Input::silu);
+      EXPECT_EQ(input(4096, {.prologue = Prologue::gate, .activation = Activation::gelu}), Input::gated);
+      EXPECT_EQ(input(3420, {.prologue = Prologue::norm}), Input::by_fours);
+      EXPECT_EQ(input(3421, {.prologue = Prologue::norm}), Input::ragged);
+    }
+  }
+}
+
+TEST(Plan, ANormsRowHasSeveralBlocksOnlyIfNoneOfThemChangesItsInput) {
+  const auto blocks = [](int rows, problem::Source x) {
+    x.prologue = Prologue::norm;
+    return plan_for({rows, 8192}, presets::fp8_token, kH100, x).steps().back().args.grid.blocks;
+  };
+  EXPECT_EQ(blocks(2, {}), 8U);
+  EXPECT_EQ(blocks(128, {}), 128U);
+  EXPECT_EQ(blocks(2, {.adds_residual = true}), 2U);
+  EXPECT_EQ(blocks(2, {.keeps_y = true}), 2U);
 }
 
 TEST(Plan, TheFirstPassGrowsWithTheDevice) {

@@ -92,8 +92,11 @@ class MatchesReference : public OnDevice {
     // A gap after each row keeps the tensor from being taken as one long row.
     call.x_placement.gap = 16;
     if (kernel.flat) call.shape = {3120};
-    if (kernel.input == kernels::Input::ragged) call.shape = {9, 1041};
+    const int past_packs = kernel.input == kernels::Input::by_fours ? 4 : 1;
+    const bool ragged = with_any_options(kernel.input) == kernels::Input::ragged;
+    if (ragged) call.shape = {9, 1040 + past_packs};
     if (is_norm(kernel)) call.scheme.block = kernel.group == 0 ? Block::token() : Block::group(kernel.group);
+    if (kernel.input == kernels::Input::norm) call.shape = {3, random.pick({1040, 4112})};
     if (kernel.family == Family::short_normalized) call.shape = {37, 8 * random.between(1, 32)};
     if (kernel.family == Family::transposed) {
       call.scheme.block = random.pick({Block::token(), Block::group(32), Block::tile()});
@@ -109,7 +112,7 @@ class MatchesReference : public OnDevice {
     }
     if (kernel.family == Family::tiles) {
       call.scheme.block = Block::tile();
-      call.shape = {130, kernel.input == kernels::Input::ragged ? 269 : 144};
+      call.shape = {130, ragged ? 264 + past_packs : 144};
     }
     return call;
   }
@@ -125,7 +128,7 @@ class MatchesReference : public OnDevice {
       const Result q = random.quantized(call.scheme, call.shape);
       return same_bytes(run_to_fnuz(device(), q, call), run_to_fnuz(kCpu, q));
     }
-    const bool gated = kernel.input == kernels::Input::gated;
+    const bool gated = gates(kernel.input);
     call.x = random.values(dtype, element_count(call.shape) * (gated ? 2 : 1), random.one_in(2));
     if (gated) call.gate = Activation::silu;
     if (norm) call.norm_weight = random.values(dtype, call.shape.back(), false);

@@ -67,19 +67,34 @@ NC_DEVICE WaveScan wave_scan(uint32_t value) {
 // How many lanes vote yes.
 NC_DEVICE uint32_t wave_count(bool vote) { return count_bits(ballot(vote)); }
 
-using WaveTotals = Shared<float, kMaxWaves>;
+// A sum over the block, which is whole waves. A barrier must come between `add` and `total`.
+class BlockSum {
+ public:
+  using Totals = Shared<float, kMaxWaves>;
 
-// A barrier must come between these two.
-NC_DEVICE void begin_block_sum(float value, WaveTotals& totals) {
-  value = lanes_sum(value, isa().wave_size);
-  if (lane_index() == 0) totals.store(thread_index() / isa().wave_size, value);
-}
+  NC_DEVICE explicit BlockSum(Totals& totals) : totals_(totals) {
+    if (thread_index() >= waves() && thread_index() < kMaxWaves) totals_.store(thread_index(), 0);
+  }
 
-NC_DEVICE float end_block_sum(WaveTotals& totals) {
-  const uint32_t waves = block_size() / isa().wave_size;
-  const uint32_t lanes = waves <= 8 ? 8 : kMaxWaves;
-  const uint32_t wave = lane_index() & (lanes - 1);
-  return lanes_sum(wave < waves ? totals.load(wave) : 0, lanes);
-}
+  NC_DEVICE void add(float value) const {
+    value = lanes_sum(value, isa().wave_size);
+    if (lane_index() == 0) totals_.store(thread_index() / isa().wave_size, value);
+  }
+
+  // Each lane adds a run of the waves' totals in pairs, as shuffles would, but sooner.
+  NC_DEVICE float total() const {
+    const uint32_t runs = waves() <= kRun ? 1 : waves() <= 2 * kRun ? 2 : kMaxWaves / kRun;
+    float run[kRun];
+    NC_UNROLL
+    for (uint32_t i = 0; i < kRun; ++i) run[i] = totals_.load((lane_index() & (runs - 1)) * kRun + i);
+    return lanes_sum(run[0] + run[1] + (run[2] + run[3]) + (run[4] + run[5] + (run[6] + run[7])), runs);
+  }
+
+ private:
+  static constexpr uint32_t kRun = 8;
+  static NC_DEVICE uint32_t waves() { return block_size() / isa().wave_size; }
+
+  Totals& totals_;
+};
 
 }  // namespace narrowcast::device

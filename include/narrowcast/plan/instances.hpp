@@ -78,7 +78,10 @@ constexpr void for_each_instance(Add add) {
   const std::initializer_list<Types> small_groups{nvfp4.in_groups_of(16), mxfp4.in_groups_of(32),
                                                   mxfp8.in_groups_of(32)};
   tuned(Family::groups, groups_of_128,
-        {{.width = 8, .packs = 1, .input = Input::ragged}, {.width = 8, .packs = 1, .input = Input::gated}});
+        {{.width = 8, .packs = 1, .input = Input::ragged},
+         {.width = 8, .packs = 1, .input = Input::by_fours},
+         {.width = 8, .packs = 1, .input = Input::gated},
+         {.width = 8, .packs = 1, .input = Input::silu}});
   tuned(Family::groups, small_groups, {{.width = 8, .packs = 1, .input = Input::gated}});
   tuned(Family::groups, groups_of_128, {{.width = 8, .packs = 1}}, {DType::fp32});
   tuned(Family::groups, {int8, int4},
@@ -94,8 +97,10 @@ constexpr void for_each_instance(Add add) {
   general(Family::rows);
   tuned(Family::rows, {fp8, fnuz, int8},
         {{.width = 8, .packs = 2, .input = Input::ragged},
+         {.width = 8, .packs = 2, .input = Input::by_fours},
          {.width = 8, .packs = 4, .input = Input::ragged},
-         {.width = 8, .packs = 2, .input = Input::gated}});
+         {.width = 8, .packs = 2, .input = Input::gated},
+         {.width = 8, .packs = 2, .input = Input::silu}});
   tuned(Family::rows, {fp8, fnuz, int8}, {{.width = 8, .packs = 2}}, {DType::fp32});
   tuned(Family::rows, {fp8, fnuz, int8, hif8},
         {{.width = 8, .packs = 1},
@@ -112,7 +117,9 @@ constexpr void for_each_instance(Add add) {
         {{.width = 8, .packs = 2}, {.width = 8, .packs = 4}, {.width = 8, .packs = 8}});
   general(Family::tiles);
   tuned(Family::tiles, {fp8, fnuz},
-        {{.width = 16, .packs = 2}, {.width = 8, .packs = 4, .input = Input::ragged}});
+        {{.width = 16, .packs = 2},
+         {.width = 8, .packs = 4, .input = Input::ragged},
+         {.width = 8, .packs = 4, .input = Input::by_fours}});
   general(Family::normalized);
   const std::initializer_list<Work> norms{{.width = 8, .packs = 2},
                                           {.width = 8, .packs = 2, .input = Input::norm},
@@ -123,7 +130,9 @@ constexpr void for_each_instance(Add add) {
   tuned(Family::normalized, small_groups, {{.width = 8, .packs = 2}});
   const std::initializer_list<Types> by_row_or_128{fp8, fnuz, int8, fp8.in_groups_of(128),
                                                    fnuz.in_groups_of(128)};
-  tuned(Family::normalized, by_row_or_128, {{.width = 8, .packs = 2, .input = Input::ragged}});
+  tuned(
+      Family::normalized, by_row_or_128,
+      {{.width = 8, .packs = 2, .input = Input::ragged}, {.width = 8, .packs = 2, .input = Input::by_fours}});
   tuned(Family::normalized, by_row_or_128, {{.width = 8, .packs = 2}}, {DType::fp32});
   tuned(Family::short_normalized, {fp8, fnuz, int8},
         {{.width = 8, .packs = 2}, {.width = 8, .packs = 2, .input = Input::norm}});

@@ -33,13 +33,24 @@ enum class Family : uint8_t {
 // What a tuned kernel loads.
 enum class Input : uint8_t {
   aligned,
-  ragged,  // 16-bit values to one-byte codes, at any address and of any width
+  ragged,    // 16-bit values to one-byte codes, at any address and of any width
+  by_fours,  // the same, where every row starts and ends at a multiple of four
   gated,
+  silu,  // the usual gate, with no y
   // The usual norms: a dynamic scale, a 16-bit weight with no offset, and no y.
   norm,
   norm_with_residual,
   smoothed,  // aligned 16-bit values, times a channel scale
 };
+
+constexpr bool gates(Input input) { return input == Input::gated || input == Input::silu; }
+
+// The kind whose kernels take this one too, more slowly.
+constexpr Input with_any_options(Input input) {
+  if (input == Input::norm || input == Input::norm_with_residual) return Input::aligned;
+  if (input == Input::by_fours) return Input::ragged;
+  return gates(input) ? Input::gated : input;
+}
 
 // What a tuned kernel writes beside, or in the place of, rows of codes and their scales.
 enum class Output : uint8_t { plain, zero_points, scattered };
@@ -65,8 +76,8 @@ struct Instance {
 
   // Whether it takes a row or tile that its threads' packs do not cover, by reading the rest twice.
   constexpr bool rereads() const {
-    return general() || (family == Family::rows &&
-                         (width * packs >= 32 || input == Input::gated || input == Input::smoothed));
+    return general() ||
+           (family == Family::rows && (width * packs >= 32 || gates(input) || input == Input::smoothed));
   }
 };
 
@@ -106,12 +117,15 @@ inline constexpr uint32_t kMaxPartials = 512;
 
 inline constexpr uint32_t kSearchThreads = 256;
 
+// A norm's slices take turns at runs of this many threads: a wave for each scheduler.
+inline constexpr uint32_t kSliceThreads = 128;
+
 // A short norm's row has at most this many values.
 inline constexpr uint32_t kShortRow = 256;
 
 // Each 32 threads of the transposed kernel take this many rows, and kTileSize columns.
 inline constexpr uint32_t kTransposedRows = 16;
-inline constexpr uint32_t kTransposedThreads = 512;  // at most; more would have too few registers
+inline constexpr uint32_t kTransposedThreads = 448;  // at most; two such blocks fit in the registers
 
 // The order matters. On an H100 the first 240 bytes share a line of the constant cache, and a kernel that
 // reads past them takes 0.1 µs longer. What the tuned kernels need therefore comes first.
@@ -121,8 +135,9 @@ struct QuantizeArgs {
   problem::Matrix codes{};
   ScaleRule rule{};
   formats::ScaleGrid scale_grid{};
-  uint32_t lanes_log2 = 0;  // of the lanes that share a scale in the groups kernel
-  float scale_value = 1;    // the static scale, where there is no `given_scale`
+  uint16_t lanes_log2 = 0;   // of the lanes that share a scale in the groups kernel
+  uint16_t log2_slices = 0;  // of a row, in the usual norm's kernel
+  float scale_value = 1;     // the static scale, where there is no `given_scale`
   uint32_t partial_count = 0;
   uint32_t* partials = nullptr;
   problem::Array out_scale{};

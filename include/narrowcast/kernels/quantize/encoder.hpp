@@ -129,6 +129,8 @@ class Encoder {
       // An odd row ends in a zero nibble, which is not the code of zero where there is a zero point.
       const uint64_t mask = ~uint64_t{0} >> (64 - count * formats::code_bits(format));
       device::store_bytes(address, size, formats::code_bytes(format, count), codes[0] & mask);
+    } else if constexpr (R::kInput == Input::by_fours) {
+      store_fours<uint32_t>(address, count, codes[0], codes[0] >> 32);
     } else if constexpr (kChunks == 1) {
       device::store_bits(address, size, codes[0]);
     } else if (formats::is_packed(format)) {

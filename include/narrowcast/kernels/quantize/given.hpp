@@ -5,6 +5,7 @@
 
 #include "narrowcast/device/device.hpp"
 #include "narrowcast/device/memory.hpp"
+#include "narrowcast/device/streaming.hpp"
 #include "narrowcast/kernels/quantize/arguments.hpp"
 #include "narrowcast/kernels/quantize/encoder.hpp"
 #include "narrowcast/kernels/quantize/pack.hpp"
@@ -22,6 +23,21 @@ NC_DEVICE Extent given_extent(const QuantizeArgs& args, Cell scale) {
   return {amax < 0 && formats::is_finite(amax) ? 0 : formats::magnitude_bits(amax)};
 }
 
+// A second pass starts only when the values are complete, so it can load them while the first pass ends.
+template <class R, Family F>
+NC_DEVICE PackOf<R> wait_and_load(const QuantizeArgs& args, const Slot& slot) {
+  if constexpr (F == Family::given_amax && !R::kGeneral) {
+    if (args.partial_count != 0) {
+      PackOf<R> pack{};
+      if (slot.count != 0) pack.words = device::load_before_wait<R::kWidth / 2>(slot.values);
+      device::wait_for_inputs(device::Next::after_wait);
+      return pack;
+    }
+  }
+  device::wait_for_inputs();
+  return load_pack<R>(args.x, slot);
+}
+
 template <class R, Family F>
 NC_DEVICE void quantize_given(QuantizeArgs args) {
   static_assert(R::kPacks == 1, "a thread has one scale");
@@ -37,8 +53,7 @@ NC_DEVICE void quantize_given(QuantizeArgs args) {
   const Cell scale_cell = args.blocks.scale_of(cells[0]);
   const ScaleWriter writer(args, scale_cell, args.blocks.starts_block(cells[0]));
 
-  device::wait_for_inputs();
-  const auto pack = load_pack<R>(args.x, slots[0]);
+  const auto pack = wait_and_load<R, F>(args, slots[0]);
   const float global_scale = device::load_global_scale(args.given_global_scale);
 
   // A per-tensor scale is written even if no row is live.

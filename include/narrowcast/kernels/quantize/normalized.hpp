@@ -23,7 +23,9 @@ class NormalizedRow {
   NC_DEVICE NormalizedRow(const QuantizeArgs& args, uint32_t row)
       : args_(args), x_(args.x), row_(row), bounds_(live_bounds(args)) {}
 
-  NC_DEVICE void run() {
+  // A few rows would leave most of the GPU idle, so each may have several blocks. All of them measure the
+  // row, and each encodes one slice of it.
+  NC_DEVICE void run(uint32_t slice, uint32_t slices) {
     const uint32_t first = device::thread_index() * kChunk;
     const uint32_t step = device::block_size() * kChunk;
     Cell cells[R::kPacks];
@@ -38,6 +40,11 @@ class NormalizedRow {
         visit(slot_at<R>(args_, {row_, first + column}, bounds_));
     };
 
+    NC_SHARED device::BlockSum::Totals totals;  // NOLINT(*-static-initializers): shared memory has none
+    const device::BlockSum sum(totals);
+    const ScaleWriter writer(args_, row_scale(), row_scale().row == row_ && first == 0 && !grouped());
+    const bool encodes = (device::thread_index() / kSliceThreads & (slices - 1)) == slice;
+
     device::wait_for_inputs(device::Next::after_wait);
     Chunk weighted[R::kPacks];
     measure(slots, weighted);
@@ -47,16 +54,17 @@ class NormalizedRow {
       measure(one, unused);
     });
     global_scale_ = device::load_global_scale(args_.given_global_scale);
-    reduce();
+    reduce(sum);
+    if (!encodes) return;
 
-    encode(slots, weighted);
+    encode(slots, weighted, writer);
     for_the_rest([&](const Slot& slot) {
       const Slot one[]{slot};
       Chunk again[1];
       load_weights(one, again);
       weigh(load_values<R>(x_.adds_residual ? residual_at(slot) : slot.values, x_.dtype, slot.count).chunk(0),
             again[0]);
-      encode(one, again);
+      encode(one, again, writer);
     });
     store_margins(args_);
   }
@@ -91,6 +99,12 @@ class NormalizedRow {
     return R::kGeneral ? args_.blocks.log2_block_columns != 31 : R::kGroup != 0;
   }
 
+  NC_DEVICE bool by_tensor() const {
+    return R::kGeneral ? args_.blocks.kind == formats::BlockKind::tensor : args_.rule.is_static;
+  }
+
+  NC_DEVICE Cell row_scale() const { return {by_tensor() ? 0 : row_, 0}; }
+
   NC_DEVICE std::byte* residual_at(const Slot& slot) const {
     return x_.residual.at(slot.row, uint64_t{slot.column} * size_of(x_.dtype));
   }
@@ -101,8 +115,8 @@ class NormalizedRow {
       NC_UNROLL
       for (int i = 0; i < N; ++i) {
         const std::byte* from = x_.weight.data + uint64_t{slots[i].column} * 4;
-        weights[i] = R::kInput == Input::ragged ? load_chunk(from, DType::fp32, slots[i].count)
-                                                : load_aligned_floats(from, slots[i].count);
+        weights[i] = R::kRagged ? load_chunk(from, DType::fp32, slots[i].count)
+                                : load_aligned_floats(from, slots[i].count);
       }
     } else {
       const problem::Array weight{x_.weight.data, R::kGeneral ? x_.weight.dtype : R::kDType};
@@ -155,15 +169,14 @@ class NormalizedRow {
     }
   }
 
-  NC_DEVICE void reduce() {
-    NC_SHARED device::WaveTotals totals;  // NOLINT(*-static-initializers): shared memory has none
-    device::begin_block_sum(squares_, totals);
+  NC_DEVICE void reduce(const device::BlockSum& sum) {
+    sum.add(squares_);
     if (grouped()) {
       device::barrier();
     } else {
       extent_ = extent_.across_block(args_.rule.zero_point);
     }
-    set_factor(device::end_block_sum(totals));
+    set_factor(sum.total());
   }
 
   NC_DEVICE void set_factor(float squares) {
@@ -184,20 +197,17 @@ class NormalizedRow {
   }
 
   template <int N>
-  NC_DEVICE void encode(const Slot (&slots)[N], const Chunk (&weighted)[N]) const {
+  NC_DEVICE void encode(const Slot (&slots)[N], const Chunk (&weighted)[N], const ScaleWriter& writer) const {
     PackOf<R> packs[N];
     NC_UNROLL
     for (int i = 0; i < N; ++i) packs[i] = finish_prologue<R>(x_, slots[i], normalized(weighted[i]));
     if (!grouped()) {
       // A per-tensor scale is written even if no row is live.
-      const bool tensor =
-          R::kGeneral ? args_.blocks.kind == formats::BlockKind::tensor : args_.rule.is_static;
-      const Cell cell{tensor ? 0 : row_, 0};
-      if (!tensor && row_ >= bounds_.rows) return;
+      if (!by_tensor() && row_ >= bounds_.rows) return;
       const Extent extent = row_extent();
-      const BlockScale scale = args_.rule.is_static ? static_scale(args_, cell, global_scale_)
+      const BlockScale scale = args_.rule.is_static ? static_scale(args_, row_scale(), global_scale_)
                                                     : dynamic_scale<R>(args_, extent, global_scale_);
-      ScaleWriter(args_, cell, cell.row == row_ && slots[0].column == 0).store(scale);
+      writer.store(scale);
       return Encoder<R>(args_, scale, extent).template store<N>(packs, slots);
     }
     NC_UNROLL
@@ -230,10 +240,20 @@ class NormalizedRow {
   float global_scale_ = 1;
 };
 
+// These two kernels wait for memory, so they take the fewest registers at which they do not spill.
+constexpr int norm_registers(Input input, int group) {
+  if (input == Input::norm && group == 0) return 40;
+  return input == Input::by_fours && group == 0 ? 56 : 64;
+}
+
 template <class R>
-NC_ROOMY_KERNEL void quantize_normalized(const QuantizeArgs arguments) {
+NC_KERNEL_WITHIN(norm_registers(R::kInput, R::kGroup))
+void quantize_normalized(const QuantizeArgs arguments) {
   const QuantizeArgs args = R::pin(arguments);
-  NormalizedRow<R>(args, static_cast<uint32_t>(block_number(args.grid))).run();
+  const uint32_t log2_slices = R::kInput == Input::norm ? args.log2_slices : 0;
+  const uint32_t slices = 1U << log2_slices;
+  const auto block = static_cast<uint32_t>(block_number(args.grid));
+  NormalizedRow<R>(args, block >> log2_slices).run(block & (slices - 1), slices);
 }
 
 template <class R>

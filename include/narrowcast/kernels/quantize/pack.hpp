@@ -80,11 +80,11 @@ struct HalfPack {
   }
 };
 
-// The same from any address of an element, and up to any end of a row.
-template <DType T>
+// The same from rows that are not whole packs.
+template <DType T, Input I>
 struct RaggedPack : HalfPack<T, kChunk> {
   NC_DEVICE static RaggedPack load_at(const std::byte* address, uint32_t count) {
-    return {{load_halves(address, count)}};
+    return {{I == Input::by_fours ? load_fours(address, count) : load_halves(address, count)}};
   }
 
   NC_DEVICE static RaggedPack load(const problem::Source& /*x*/, const Slot& slot) {
@@ -173,13 +173,17 @@ struct GeneralPack {
   }
 
   NC_DEVICE Extent extent(bool two_sided) const {
-    Extent result;
+    // As signed integers the positive values' bits are the largest, and as unsigned ones the negative
+    // values'.
+    int32_t highest = 0;
+    uint32_t lowest = formats::bits_of(-0.0F);
     NC_UNROLL
     for (const float value : values.value) {
-      const uint32_t magnitude = formats::magnitude_bits(value);
-      result.include(two_sided && value < 0 ? Extent{0, magnitude} : Extent{magnitude, 0});
+      highest = formats::larger(highest, static_cast<int32_t>(formats::bits_of(value)));
+      lowest = formats::larger(lowest, formats::bits_of(value));
     }
-    return result;
+    const Extent both{static_cast<uint32_t>(highest), formats::magnitude_bits(formats::float_of(lowest))};
+    return two_sided ? both : Extent{both.amax_bits()};
   }
 
   NC_DEVICE Chunk chunk(int /*index*/) const { return values; }
@@ -199,7 +203,7 @@ struct FloatPack : GeneralPack {
 template <class R>
 using TunedPack = std::conditional_t<
     R::kDType == DType::fp32, FloatPack,
-    std::conditional_t<R::kInput == Input::ragged, RaggedPack<R::kDType>, HalfPack<R::kDType, R::kWidth>>>;
+    std::conditional_t<R::kRagged, RaggedPack<R::kDType, R::kInput>, HalfPack<R::kDType, R::kWidth>>>;
 
 template <class R>
 using PackOf = std::conditional_t<R::kGeneral || R::kInput == Input::smoothed, GeneralPack, TunedPack<R>>;

@@ -25,7 +25,8 @@ NC_KERNEL void partial_maxima(const QuantizeArgs arguments) {
   Slot slots[R::kPacks];
   prepare_slots<R>(args, cells, bounds, slots);
 
-  device::wait_for_inputs();
+  // The second pass counts on this, and reads the values before its own wait.
+  device::wait_for_inputs(device::Next::after_wait);
   Extent extent;
   NC_NO_UNROLL
   do {
@@ -46,13 +47,18 @@ NC_KERNEL void partial_maxima(const QuantizeArgs arguments) {
 
 // Each wave reads them all, which is quicker than sharing the work through a barrier.
 NC_DEVICE uint32_t max_of_partials(const uint32_t* partials, uint32_t count) {
+  const uint32_t step = device::isa().wave_size * kPartialsPerLoad;
   uint32_t result = 0;
   NC_NO_UNROLL
-  for (uint32_t i = device::lane_index() * kPartialsPerLoad; i < count;
-       i += device::isa().wave_size * kPartialsPerLoad) {
-    const auto words = device::load<device::Words<kPartialsPerLoad>>(partials + i);
+  for (uint32_t i = device::lane_index() * kPartialsPerLoad; i < count; i += 2 * step) {
+    // Two loads in flight cover a card of up to 256 multiprocessors.
+    const uint32_t starts[]{i, i + step < count ? i + step : i};
     NC_UNROLL
-    for (const uint32_t word : words.word) result = formats::larger(result, word);
+    for (const uint32_t start : starts) {
+      const auto words = device::load<device::Words<kPartialsPerLoad>>(partials + start);
+      NC_UNROLL
+      for (const uint32_t word : words.word) result = formats::larger(result, word);
+    }
   }
   return device::wave_max(result);
 }

@@ -68,9 +68,8 @@ struct Slot {
 
 template <class R>
 NC_DEVICE Slot slot_at(const QuantizeArgs& args, Cell cell, Bounds bounds) {
-  const uint32_t count = R::kGeneral || R::kInput == Input::ragged
-                             ? bounds.count(cell, R::kWidth)
-                             : R::kWidth * uint32_t{bounds.contain(cell)};
+  const uint32_t count =
+      R::kGeneral || R::kRagged ? bounds.count(cell, R::kWidth) : R::kWidth * uint32_t{bounds.contain(cell)};
   const uint32_t byte = formats::code_bytes(args.rule.format, cell.column);
   if (!args.scatter) return {args.x.at(cell), args.codes.at(cell.row, byte), cell.row, cell.column, count};
   const uint32_t row = output_row(args, cell.row);

@@ -34,7 +34,12 @@ template <class R>
 NC_DEVICE PackOf<R> round_and_store(const Chunk& chunk, DType dtype, std::byte* address, uint32_t count) {
   const auto store = [=](const auto& words) {
     if (R::kGeneral || R::kInput == Input::ragged) return store_words(address, count, words);
-    if (count != 0) device::store(address, words);
+    if constexpr (R::kInput == Input::by_fours) {
+      store_fours<device::Words<2>>(address, count, {{words.word[0], words.word[1]}},
+                                    {{words.word[2], words.word[3]}});
+    } else if (count != 0) {
+      device::store(address, words);
+    }
   };
   if constexpr (size_of(R::kDType) == 2) {
     const auto pack = to_halves<R::kDType>(chunk);
@@ -82,7 +87,7 @@ NC_DEVICE PackOf<R> load_gated(const problem::Source& x, const Slot& slot) {
 
 template <class R>
 NC_DEVICE PackOf<R> load_pack(const problem::Source& x, const Slot& slot) {
-  if constexpr (R::kGeneral || R::kInput == Input::gated) {
+  if constexpr (R::kGeneral || R::kGates) {
     if (x.prologue == problem::Prologue::gate) return load_gated<R>(x, slot);
   }
   if constexpr (R::kInput == Input::smoothed) {

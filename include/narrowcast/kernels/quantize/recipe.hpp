@@ -24,6 +24,8 @@ struct Recipe {
   static constexpr int kGroup = Group;
   static constexpr bool kFlat = Flat;
   static constexpr Input kInput = I;
+  static constexpr bool kRagged = with_any_options(I) == Input::ragged;
+  static constexpr bool kGates = gates(I);
   static constexpr bool kUsualNorm = I == Input::norm || I == Input::norm_with_residual;
 
   static constexpr Instance as(Family family) { return {family, Width, Packs, T, F, S, Group, Flat, I, O}; }
@@ -37,7 +39,11 @@ struct Recipe {
       args.x.dtype = T;
       args.x.transposed = false;
       if (O != Output::scattered) args.scatter = {};
-      if (I == Input::gated) args.x.prologue = problem::Prologue::gate;
+      if (kGates) args.x.prologue = problem::Prologue::gate;
+      if (I == Input::silu) {
+        args.x.activation = Activation::silu;
+        args.x.keeps_y = false;
+      }
       if (kUsualNorm) {
         args.x.adds_residual = I == Input::norm_with_residual;
         args.x.keeps_y = args.rule.is_static = false;

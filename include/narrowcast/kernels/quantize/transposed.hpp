@@ -95,14 +95,14 @@ class TransposedSquare {
     // NOLINTNEXTLINE(*-static-initializers): shared memory has none
     NC_SHARED device::Shared<uint32_t, 4 * kTransposedThreads / kAcross> of_teams;
     reduce_lanes(kAcross);
+    const uint32_t thread = device::thread_index();
     NC_UNROLL
     for (uint32_t i = 0; i < 4; ++i) {
-      if (device::thread_index() % kAcross == 0)
-        of_teams.store(device::thread_index() / kAcross * 4 + i, maxima_.word[i]);
+      if (thread % kAcross == 0) of_teams.store(thread / kAcross * 4 + i, maxima_.word[i]);
     }
     device::barrier();
     NC_NO_UNROLL
-    for (uint32_t team = device::thread_index() % kAcross; team < teams(); team += kAcross) {
+    for (uint32_t team = thread % kAcross; team < teams(); team += kAcross) {
       Column other{};
       NC_UNROLL
       for (uint32_t i = 0; i < 4; ++i) other.word[i] = of_teams.load((2 * team + half()) * 4 + i);
@@ -111,32 +111,39 @@ class TransposedSquare {
     reduce_lanes(kAcross);
   }
 
-  // Registers can be indexed only by constants, so each turn takes the lowest row, and moves it to the top.
-  static NC_DEVICE uint32_t take_row(Column& column) {
-    const uint32_t value = column.word[0] & 0xFFFF;
-    NC_UNROLL
-    for (int i = 0; i < 4; ++i)
-      column.word[i] = column.word[i] >> 16 | (i < 3 ? column.word[i + 1] : value) << 16;
-    return value;
+  // Registers can be indexed only by constants, so each turn takes the lowest two rows, and moves them to the
+  // top.
+  static NC_DEVICE void turn(Column& column) {
+    column = {{column.word[1], column.word[2], column.word[3], column.word[0]}};
   }
 
   NC_DEVICE void store(uint32_t start) {
-    const float global_scale = device::load_global_scale(args_.given_global_scale);
+    if (!bounds_.contain({first_.row, first_.column + start})) return;
     NC_NO_UNROLL
-    for (uint32_t row = first_.row; row < first_.row + kChunk; ++row) {
-      Pack pack;
+    for (uint32_t row = first_.row; row < first_.row + kChunk; row += 2) {
+      store_row<0>({row, first_.column + start});
+      store_row<1>({row + 1, first_.column + start});
       NC_UNROLL
-      for (int i = 0; i < 4; ++i)
-        pack.words.word[i] = take_row(columns_[2 * i]) | take_row(columns_[2 * i + 1]) << 16;
-      const Extent extent{formats::bits_of(device::widen_pair(R::kDType, take_row(maxima_) & 0x7FFF).low)};
-      const BlockScale scale = args_.rule.is_static ? static_scale(args_, {}, global_scale)
-                                                    : dynamic_scale<R>(args_, extent, global_scale);
-      const Cell cell{row, first_.column + start};
-      const Slot slot = slot_at<R>(args_, cell, bounds_);
-      if (slot.count == 0) continue;
-      if (args_.blocks.starts_block(cell)) ScaleWriter(args_, args_.blocks.scale_of(cell), true).store(scale);
-      Encoder<R>(args_, scale, extent).template store<1>(&pack, &slot);
+      for (Column& column : columns_) turn(column);
+      turn(maxima_);
     }
+  }
+
+  // `Half` picks one of the lowest two rows.
+  template <int Half>
+  NC_DEVICE void store_row(Cell cell) const {
+    const auto value_in = [](const Column& column) { return column.word[0] >> 16 * Half & 0xFFFF; };
+    Pack pack;
+    NC_UNROLL
+    for (int i = 0; i < 4; ++i)
+      pack.words.word[i] = value_in(columns_[2 * i]) | value_in(columns_[2 * i + 1]) << 16;
+    const Extent extent{formats::bits_of(device::widen_pair(R::kDType, value_in(maxima_) & 0x7FFF).low)};
+    const float global_scale = device::load_global_scale(args_.given_global_scale);
+    const BlockScale scale = args_.rule.is_static ? static_scale(args_, {}, global_scale)
+                                                  : dynamic_scale<R>(args_, extent, global_scale);
+    const Slot slot = slot_at<R>(args_, cell, bounds_);
+    if (args_.blocks.starts_block(cell)) ScaleWriter(args_, args_.blocks.scale_of(cell), true).store(scale);
+    Encoder<R>(args_, scale, extent).template store<1>(&pack, &slot);
   }
 
   const QuantizeArgs& args_;

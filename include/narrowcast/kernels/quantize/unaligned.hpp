@@ -42,6 +42,22 @@ NC_DEVICE void store_words(std::byte* address, uint32_t count, const device::Wor
   }
 }
 
+// These two move eight elements as two fours, each at its own alignment. `count` is 0, 4 or 8, and the rest
+// read as zero.
+NC_DEVICE device::Words<4> load_fours(const std::byte* address, uint32_t count) {
+  device::Words<2> low{};
+  device::Words<2> high{};
+  if (count > 0) low = device::load<device::Words<2>>(address);
+  if (count > 4) high = device::load<device::Words<2>>(address + sizeof(low));
+  return {{low.word[0], low.word[1], high.word[0], high.word[1]}};
+}
+
+template <class Four>
+NC_DEVICE void store_fours(std::byte* address, uint32_t count, const Four& low, const Four& high) {
+  if (count > 0) device::store(address, low);
+  if (count > 4) device::store(address + sizeof(Four), high);
+}
+
 // Stores `count` one-byte codes from `column` on, of a row of `columns`. Every lane of the wave must call,
 // and neighbours must hold neighbouring runs. Each store of a wave costs the cache all the sectors that it
 // touches, so lanes pass bytes along to make whole aligned words, and only those at the ends store pieces.
