@@ -168,7 +168,7 @@ def mma_faults(kernel: Kernel, loop: str, dtype: str) -> Iterator[str]:
 
 def launch_faults(kernel: Kernel) -> Iterator[str]:
     code = kernel.code
-    # A second pass may read its values early, past L1, since the first pass starts it only after its own wait.
+    # A second pass may read its values early, past L1, since the first starts it only after its own wait.
     if "quantize_given_amax" in kernel.name:
         code = code.replace("LDG.E.128.STRONG.GPU", "")
     if "partial_maxima" in kernel.name and code.rfind("PREEXIT") < code.rfind("ACQBULK"):

@@ -63,7 +63,7 @@ need_test_tools() {
   need_packages libgtest-dev libgmock-dev libbenchmark-dev || optional "installing GoogleTest and Google Benchmark"
   need_compiler_cache || optional "ccache"
   need_python
-  pip_install pytest pytest-xdist ml_dtypes
+  pip_install pytest pytest-xdist ml_dtypes matplotlib
   pip_install en_dtypes torchao || optional "the HiFloat8 and torchao oracles"
   pip_install accelerate safetensors transformers compressed-tensors peft || optional "the tests of models and checkpoints"
 }

@@ -23,7 +23,8 @@ def check_gpu(tmp_path):
         return subprocess.run(
             [SCRIPT, "--built", ".", "--logs", "logs", *arguments],
             cwd=tmp_path,
-            env={**os.environ, "PATH": f"{folder}:{os.environ['PATH']}"},
+            # In CI, a heading would show the time, and count as one of CI's own steps.
+            env={**os.environ, "CI": "", "STEP_LOG": "", "PATH": f"{folder}:{os.environ['PATH']}"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

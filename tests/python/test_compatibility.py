@@ -1,6 +1,7 @@
 """What released programs and files rely on. A change may add to interface.txt, but never alter a line."""
 
 import argparse
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -75,12 +76,22 @@ def command_line(parser):
             yield from (f"{flag} = {choice}" for choice in action.choices or ())
 
 
+def still_parses(line):
+    """A flag with too many choices to list checks them in a function, so only parsing tells."""
+    command, _, choice = line.partition(" = ")
+    if line.startswith("narrowcast ") and choice:
+        with contextlib.suppress(SystemExit):
+            return bool(make_parser().parse_args([*command.split()[1:], choice]))
+    return False
+
+
 def test_the_public_interface_is_the_pinned_one():
     actual = {*python_interface(), *transformers_interface(), *command_line(make_parser())}
     pinned = set((FIXTURES / "interface.txt").read_text(encoding="utf-8").splitlines())
     if not importlib.util.find_spec("transformers"):
         pinned = {line for line in pinned if not line.startswith("transformers.")}
-    assert sorted(pinned - actual) == [], "these were released, and must keep working"
+    lost = sorted(line for line in pinned - actual if not still_parses(line))
+    assert lost == [], "these were released, and must keep working"
     assert sorted(actual - pinned) == [], "add these to interface.txt"
 
 
