@@ -66,6 +66,16 @@ def test_bench_linear_checks_yardsticks_and_peers(layer, monkeypatch):
         products.checked_calls(["weights_nvfp4"], layer, [], [])
 
 
+def test_bench_linear_goes_on_where_fp8_cublas_refuses(layer, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("mat2 shape must be divisible by 16")
+
+    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    calls = products.checked_calls(["int8_token"], layer, [], failures := [])
+    assert list(calls) == [("int8_token", "narrowcast")]
+    assert "divisible by 16" in failures[0]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 128, 128), (128, 4096, DEEPEST), (4096, 14336, 4096)])
 def test_bench_linear_admits_every_installed_contender(shape, capsys):

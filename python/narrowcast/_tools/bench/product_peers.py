@@ -14,6 +14,7 @@ from torch import Tensor
 import narrowcast as nc
 from narrowcast._tools import timing
 from narrowcast._tools.bench.operations import PRODUCTS
+from narrowcast._tools.bench.quantizer_peers import compiled
 from narrowcast._tools.bench.vllm_weights import (
     for_marlin,
     humming_schemas,
@@ -86,7 +87,7 @@ def _scaled_mm_and_gate(layer: Layer) -> Contender:
     a, both = layer.activations("fp8_tensor"), nc.quantize(torch.cat([layer.w, layer.up]), "fp8_tensor")
     product = _scaled_mm_call(a, timing.Rotation(both), layer.outputs(torch.bfloat16, 2))
     torch.compiler.reset()
-    gate = torch.compile(_gate, fullgraph=True, dynamic=False)
+    gate = compiled(_gate)
     reference = layer.gated_reference(a[0], both.chunk(2), torch.bfloat16)
     return Contender(lambda i: gate(product(i), layer.out_scale), reference)
 
@@ -117,6 +118,23 @@ def _deep_gemm(module: str, layer: Layer) -> Contender:
     return Contender(call, ProductReference(a[0], [w[0]]))
 
 
+def _cutlass(operation: str, layer: Layer) -> Contender:
+    _, activations, weights, _ = PRODUCTS[operation]
+    assert activations is not None
+    if activations.block[1] > 0:
+        activations = nc.scheme(activations, scale_layout="column_major")
+    vllm("_custom_ops")  # registers the operator
+    a, w, out = layer.activations(activations), layer.weights(weights), layer.outputs(torch.bfloat16)
+
+    def call(i: int) -> Tensor:
+        result: Tensor = out[i]
+        torch.ops._C.cutlass_scaled_mm(result, a[i].data, w[i].data.T, a[i].scale, w[i].scale.T, None)
+        return result
+
+    # With a scale for each token, it leaves sums of FP8 products in the tensor cores.
+    return Contender(call, ProductReference(a[0], [w[0]], fast_accum=operation == "fp8_token"))
+
+
 def _int4pack(layer: Layer) -> Contender:
     q = nc.quantize(layer.w, "int4_group128")
     # It takes code + 8, with the first of two in the high nibble.
@@ -131,14 +149,14 @@ def _int4pack(layer: Layer) -> Contender:
 def _marlin(of: str, layer: Layer) -> Contender:
     q, multiply = nc.quantize(layer.w, of), vllm("_custom_ops").marlin_gemm
     locks, kind = utilities("marlin_utils").marlin_make_workspace_new(q.device), marlin_type(q.scheme)
-    x, w = layer.activations(None), timing.Rotation(for_marlin(q))
+    x, w, out = layer.activations(None), timing.Rotation(for_marlin(q)), layer.outputs(torch.bfloat16)
 
     def call(i: int) -> Tensor:
         codes, scales, *more = w[i]
         global_scale = more[0].flatten() if more else None
         result: Tensor = multiply(
             x[i],
-            None,
+            out[i],
             codes,
             None,
             scales,
@@ -175,7 +193,8 @@ def _humming(operation: str, layer: Layer) -> Contender:
     inputs, schema = humming_schemas(activations, q.scheme)
     with torch.device(q.device):
         held = layers.HummingLayer(n, k, schema, inputs if activations else None, torch_dtype=torch.bfloat16)
-    held.load_from_tensors({"weight": words(q), "weight_scale": q.scale})
+    second = {} if q.global_scale is None else {"weight_scale_2": q.global_scale.flatten()}
+    held.load_from_tensors({"weight": words(q), "weight_scale": q.scale, **second})
     held.transform()
     # Humming would compile every kernel in its table, so it gets only the one that it would choose.
     table = tune.get_heuristics_config(held.humming_config)
@@ -204,16 +223,26 @@ class Peer(NamedTuple):
     most_rows: float = math.inf
 
 
+HUMMING = (
+    "weights_int4_group128",
+    "weights_nvfp4",
+    "weights_mxfp4",
+    "fp8_mxfp4",
+    "fp8_mxfp4_fast",
+    "fp8_int4",
+)
+
 PEERS = [
     Peer("fp8_block128", "deepgemm", "deep_gemm", functools.partial(_deep_gemm, "deep_gemm")),
     Peer(
         "fp8_block128", "vllm_deepgemm", "vllm", functools.partial(_deep_gemm, "vllm.third_party.deep_gemm")
     ),
-    Peer("weights_int4_group128", "machete", "vllm", _machete),
     *(
-        Peer(name, "humming", "humming", functools.partial(_humming, name))
-        for name in ("weights_int4_group128", "fp8_mxfp4", "fp8_mxfp4_fast", "fp8_int4")
+        Peer(name, "cutlass", "vllm", functools.partial(_cutlass, name))
+        for name in ("fp8_token", "int8_token", "fp8_block128")
     ),
+    Peer("weights_int4_group128", "machete", "vllm", _machete),
+    *(Peer(name, "humming", "humming", functools.partial(_humming, name)) for name in HUMMING),
     *(
         Peer(f"weights_{of}", "marlin", "vllm", functools.partial(_marlin, of))
         for of in ("int4_group128", "nvfp4", "mxfp4", "int8_token")

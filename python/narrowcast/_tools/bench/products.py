@@ -74,9 +74,11 @@ def checked_calls(
         admit(f"{operation} by {name}" if operation else name, layer.shape, fault)
         calls[operation, name] = contender.call
 
-    for operation in operations:
-        if ("", base := yardstick(operation)) not in calls:
+    for base in dict.fromkeys(map(yardstick, operations)):
+        # FP8 cuBLAS needs sm_89, and sizes that are multiples of 16.
+        with excusing(base, sizes(layer.shape), failures, peer=base != "bf16"):
             enter("", base, peers.YARDSTICKS[base](layer))
+    for operation in operations:
         enter(operation, OURS, ours(operation, layer))
         if batch_invariant:
             enter(operation, INVARIANT, ours(operation, layer, True))
@@ -94,8 +96,8 @@ def _measure(record: Record, operations: Sequence[str], layer: Layer, calls: Cal
     times = dict(zip(chains, timing.median_times([*chains.values()]), strict=True))
     for operation in operations:
         us = {name: time for (of, name), time in times.items() if of == operation}
-        base = yardstick(operation)
-        show(record.add(PRODUCTS[operation].name, layer.shape, us | {base: times["", base]}))
+        us |= {name: time for (_, name), time in times.items() if name == yardstick(operation)}
+        show(record.add(PRODUCTS[operation].name, layer.shape, us))
 
 
 def summarise(results: list[Result]) -> None:

@@ -99,12 +99,14 @@ def _eager(given: Tensor, weight: Tensor) -> dict[str, Peer]:
     return _allocating(_formulas(given, weight))
 
 
+def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """A choice of kernel that was made beside other processes, as with --check-only, is not kept."""
+    return torch.compile(formula, fullgraph=True, dynamic=False, options={"autotune_local_cache": False})
+
+
 def _compiled(given: Tensor, weight: Tensor) -> dict[str, Peer]:
     torch.compiler.reset()
-    # A choice of kernel that was made beside other processes, as with --check-only, must not be kept.
-    options: Any = {"fullgraph": True, "dynamic": False, "options": {"autotune_local_cache": False}}
-    formulas = _formulas(given, weight)
-    return _allocating({name: torch.compile(formula, **options) for name, formula in formulas.items()})
+    return _allocating({name: compiled(formula) for name, formula in _formulas(given, weight).items()})
 
 
 def _vllm(_: Tensor, weight: Tensor) -> dict[str, Peer]:

@@ -21,6 +21,10 @@ def weight_shapes(model: dict[str, int]) -> list[tuple[int, int]]:
     return [(q, hidden), (kv, hidden), (kv, hidden), (hidden, q), *[(inner, hidden)] * 2, (hidden, inner)]
 
 
+def weight_count(model: dict[str, int]) -> int:
+    return model["num_hidden_layers"] * sum(n * k for n, k in weight_shapes(model))
+
+
 def _microseconds(operation: str, model: dict[str, int], device: torch.device) -> float:
     works = {shape: Work(QUANTIZERS[operation], shape, device) for shape in {*weight_shapes(model)}}
     for work in works.values():
@@ -33,7 +37,7 @@ def _microseconds(operation: str, model: dict[str, int], device: torch.device) -
 
 
 def run(record: Record, operations: list[str], model: dict[str, int]) -> None:
-    count = model["num_hidden_layers"] * sum(n * k for n, k in weight_shapes(model))
+    count = weight_count(model)
     for operation in operations:
         pair = {OURS: operation, "rounding": operation.removeprefix("searched_")}
         us = {name: _microseconds(each, model, record.device) for name, each in pair.items()}
