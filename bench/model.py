@@ -36,6 +36,18 @@ class Case:
     new_tokens: int = 16
     layers: int | None = None  # or else the model's own
 
+    @property
+    def depth(self) -> int:
+        return self.layers or shapes.named(self.model)["num_hidden_layers"]
+
+    @property
+    def way(self) -> str:
+        return "compiled" if self.compiled else "eager"
+
+    @property
+    def variant(self) -> str:
+        return f"{self.model}, {self.way}"
+
 
 CASES = {
     "llama": Case("llama3_8b", False, (1, 32)),
@@ -134,8 +146,7 @@ def measure(record: Record, case: Case, rounds: int) -> None:
                 samples.append(homes[variant].submit(token_ms, case, variant, device, batch).result())
 
     float_bytes, float_logits = prepared.pop(FLOATS)
-    layers = config_of(case.model, case.layers).num_hidden_layers
-    way = f"{case.model}, {'compiled' if case.compiled else 'eager'}"
+    layers, way = case.depth, case.variant
     for batch, (variant, (size, logits)) in itertools.product(case.batches, prepared.items()):
         ours, floats = (1000 * statistics.median(times[batch, each]) for each in (variant, FLOATS))
         cosine = torch.cosine_similarity(torch.tensor(logits), torch.tensor(float_logits), 0).item()

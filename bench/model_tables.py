@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from model import CASES, OPERATIONS
 from results import OURS
 from runs import PEERS, Case, Missing, Run, lead, speed_up, table
 
 from narrowcast._tools import shapes
+from narrowcast._tools.bench.operations import PRODUCTS
 
 _MODELS = {"llama3_8b": "Llama 3 8B", "qwen3_30b": "Qwen3-30B-A3B"}
 _SERVED = {
@@ -51,13 +53,12 @@ def engines(run: Run) -> str:
 
 def models(run: Run) -> str:
     rows = []
-    for key in (key for key in run.cases if key.operation == "linear_fp8_token"):
-        (batch, layers), (model, way) = key.shape, key.variant.split(", ")
-        pair = run.cases[key], run.case("weights_int4_group128", key.shape, key.variant)
-        title = f"{_MODELS[model]}, {layers} layers, {way}, batch {batch}"
-        rows.append(
-            [title, *(lead(speed_up("bf16")(case)) for case in pair), *(f"{c['bytes']:.0%}" for c in pair)]
-        )
+    for case in CASES.values():
+        for batch in case.batches:
+            pair = [run.case(PRODUCTS[name].name, (batch, case.depth), case.variant) for name in OPERATIONS]
+            title = f"{_MODELS[case.model]}, {case.depth} layers, {case.way}, batch {batch}"
+            sizes = (f"{each['bytes']:.0%}" for each in pair)
+            rows.append([title, *(lead(speed_up("bf16")(each)) for each in pair), *sizes])
     heading = ["Speed-up over bf16", "FP8", "int4", "size in FP8", "size in int4"]
     return f"{table(heading, rows)}\n\n{run.caption('transformers')}"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from narrowcast._tools import shapes
-from narrowcast._tools.bench import expert_peers, products
+from narrowcast._tools.bench import expert_peers, product_peers, products
 from narrowcast._tools.bench.record import sizes
 
 QUANTIZERS = {
@@ -18,9 +18,14 @@ QUANTIZERS = {
     "rms_norm_fp8_token": "RMSNorm, then FP8 per token",
     "silu_fp8_group128": "SiLU gate, then FP8 in groups of 128",
 }
+ON_CPU = 1024, 4096
 INVARIANT = ("fp8_token", "fp8_block128", "weights_int4_group128", "fp8_mxfp4")
 EXPERTS = ("fp8_block128", "fp8_token", "weights_int4_group128", "weights_mxfp4", "fp8_mxfp4")
 MMA = ("weights_int4_group128", "weights_mxfp4", "weights_nvfp4", "int8_token")
+
+_MMA_ALONE = {"NARROWCAST_DISABLE": "sm90,library"}
+# Else glibc may give eager's temporaries back after each call, and page faults make it six times slower.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31)}
 
 Command = list[str]
 
@@ -30,7 +35,7 @@ class Part:
     command: Command
     # Peers compile at first use, mostly on one core. These runs fill their caches side by side.
     compilers: list[Command] = dataclasses.field(default_factory=list)
-    disabled: str = ""  # families of matmuls
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def _bench(name: str, **options: Iterable[object]) -> Command:
@@ -54,9 +59,10 @@ def _quantizers() -> Part:
 
 
 def _products() -> Part:
+    compiling = [([name], "humming") for name in product_peers.HUMMING if name != "fp8_mxfp4_fast"]
     compilers = [
-        _bench("linear", ops=operations, layers=[sizes(layer)], rows=shapes.ROWS)
-        for operations in (["weights_int4_group128"], ["fp8_mxfp4"], ["fp8_int4"], ["fp8_block128", "gated"])
+        _bench("linear", ops=operations, layers=[sizes(layer)], rows=shapes.ROWS, peers=[peer])
+        for operations, peer in (*compiling, (["fp8_block128", "gated"], "vllm_deepgemm"))
         for layer in shapes.LAYERS
     ]
     return Part(_bench("linear", ops=products.USUAL, rows=shapes.ROWS), compilers)
@@ -93,13 +99,17 @@ def parts(binary: Path) -> dict[str, Part]:
         "cliffs": Part(_bench("cliffs")),
         "experts": _experts(),
         "routing": Part(_bench("experts", ops=[*EXPERTS, "weights_nvfp4"], peers=[])),
-        "mma": Part(_bench("linear", ops=MMA, rows=shapes.ROWS, peers=["marlin"]), disabled="sm90,library"),
-        "library": Part(_bench("linear", ops=MMA[:1], rows=shapes.ROWS, peers=[]), disabled="sm90"),
-        "mma_experts": Part(marlin, disabled="sm90,library"),
+        "mma": Part(_bench("linear", ops=MMA, rows=shapes.ROWS, peers=["marlin"]), environment=_MMA_ALONE),
+        "library": Part(
+            _bench("linear", ops=MMA[:1], rows=shapes.ROWS, peers=[]),
+            environment={"NARROWCAST_DISABLE": "sm90"},
+        ),
+        "mma_experts": Part(marlin, environment=_MMA_ALONE),
         "models": _script("model.py"),
         "checkpoint": _script("large_checkpoint.py"),
         "serving": _script("serving.py"),
         "cpu": Part(
-            _bench("quantize", ops=QUANTIZERS, shapes=["1024x4096"], peers=["eager"], device=["cpu"])
+            _bench("quantize", ops=QUANTIZERS, shapes=[sizes(ON_CPU)], peers=["eager"], device=["cpu"]),
+            environment=_KEEP_MEMORY,
         ),
     }

@@ -62,7 +62,8 @@ def _captioned(run: Run, heading: Iterable[object], rows: Iterable[Iterable[obje
 
 def products(run: Run) -> str:
     rows = [[_TITLES["fp8_token"], "cuBLAS, per tensor", *_leads(_dense(run, "fp8_token"), _FP8_CUBLAS)]]
-    for name in ("fp8_block128", "weights_int4_group128", "weights_nvfp4", "fp8_int4", "fp8_mxfp4"):
+    four_bits = "weights_int4_group128", "weights_nvfp4", "weights_mxfp4", "fp8_int4", "fp8_mxfp4"
+    for name in ("fp8_token", "int8_token", "fp8_block128", *four_bits, "fp8_mxfp4_fast"):
         rows += _beside_peers(name, _dense(run, name))
     int4 = "weights_int4_group128"
     rows.append([_TITLES[int4], "cuBLAS in bf16", *_leads(_dense(run, int4), _BF16)])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib import rcParams
 from matplotlib.figure import Figure
-from parts import QUANTIZERS
+from parts import ON_CPU, QUANTIZERS
 from results import OURS
 from runs import OVER_BEST_PEER, PEERS, Run, lead, mean, over_floor, speed_up, table, time_ratios
 
@@ -13,6 +13,7 @@ from narrowcast._tools import shapes
 from narrowcast._tools.bench import paths
 from narrowcast._tools.bench.quantizers import BETWEEN
 from narrowcast._tools.bench.record import sizes
+from narrowcast._tools.bench.search import MODEL, USUAL, weight_count
 
 _SAMPLE = shapes.listed("sample")
 _WAYS = {"": "back to back", BETWEEN: "with a torch kernel between"}
@@ -103,10 +104,11 @@ def presets(run: Run) -> str:
 
 
 def search(run: Run) -> str:
+    count = weight_count(shapes.named(MODEL))
     rows = [
-        [f"`{key.operation.removeprefix('searched_').removesuffix('_dynamic')}`"]
-        + [f"{case['us'][name] / 1e6:.3f}" for name in (OURS, "rounding")]
-        for key, case in run.cases.items()
+        [f"`{operation.removeprefix('searched_').removesuffix('_dynamic')}`"]
+        + [f"{run.case(operation, [count], MODEL)['us'][name] / 1e6:.3f}" for name in (OURS, "rounding")]
+        for operation in USUAL
     ]
     return f"{table(['Seconds', 'with the search', 'rounding to nearest'], rows)}\n\n{run.caption()}"
 
@@ -122,8 +124,8 @@ def host(run: Run) -> str:
 
 def cpu(run: Run) -> str:
     rows = [
-        [QUANTIZERS[key.operation], *(f"{case['us'][name] / 1000:.1f}" for name in (OURS, "eager"))]
-        for key, case in run.cases.items()
+        [title, *(f"{run.case(operation, ON_CPU)['us'][name] / 1000:.1f}" for name in (OURS, "eager"))]
+        for operation, title in QUANTIZERS.items()
     ]
     return f"{table(['Milliseconds', 'narrowcast', 'eager PyTorch'], rows)}\n\n{run.caption()}"
 

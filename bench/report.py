@@ -64,8 +64,11 @@ def measure(name: str, part: Part, folder: Path, jobs: int) -> bool:
             list(pool.map(_compile, part.compilers))
         print(f"The peers compiled for {time.monotonic() - start:.0f} s", flush=True)
     command = [*part.command, f"--json={folder / name}.json"]
+    environment = os.environ | {"NARROWCAST_DISABLE": ""} | part.environment
     try:
-        subprocess.run(command, env=os.environ | {"NARROWCAST_DISABLE": part.disabled}, check=True)
+        # On an interrupt, subprocess.run would kill the part before it has saved its results.
+        if status := subprocess.Popen(command, env=environment).wait():
+            raise subprocess.CalledProcessError(status, command)
     except (OSError, subprocess.CalledProcessError) as error:
         print(f"== {name} failed: {error}", flush=True)
         return False

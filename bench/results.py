@@ -25,6 +25,7 @@ class Results:
     device: str
     versions: dict[str, str]
     cases: dict[Key, dict[str, Any]]  # each has "us", with the microseconds of each contender
+    failures: list[str]  # each begins with a peer's name and " at "
 
 
 def _from_google(data: Any) -> Iterator[dict[str, Any]]:
@@ -54,7 +55,7 @@ def _parsed(data: Any) -> Results:
     else:
         device, every = data["device"], (each for result in data["results"] for each in _by_operation(result))
     cases = {Key(r["operation"], tuple(map(int, r["shape"])), r.get("variant", "")): r for r in every}
-    return Results(device, data.get("versions", {}), cases)
+    return Results(device, data.get("versions", {}), cases, data.get("failures", []))
 
 
 def read(path: Path) -> Results:

@@ -56,6 +56,7 @@ class Run:
             raise SystemExit(f"{joined(map(str, paths))} are not of one device and one set of releases")
         self._name, self._device, self._versions = name, pieces[0].device, pieces[0].versions
         self.cases = {key: case for piece in pieces for key, case in piece.cases.items()}
+        self._failed = [failure.partition(" at ")[0] for piece in pieces for failure in piece.failures]
 
     def case(self, operation: str, shape: Sequence[int], variant: str = "") -> Case:
         if (key := Key(operation, tuple(shape), variant)) not in self.cases:
@@ -66,7 +67,7 @@ class Run:
         return [self.case(operation, shape, variant) for shape in shapes]
 
     def caption(self, *packages: str) -> str:
-        """It names the releases of those packages, and of the peers that ran."""
+        """It names the releases of those packages, and of the peers that ran, and any peer that failed."""
         contenders = {part for case in self.cases.values() for name in case["us"] for part in name.split("/")}
         used = {"torch", "deep_gemm", *packages, *(PEERS[name][1] for name in contenders & {*PEERS})}
         releases = [
@@ -74,7 +75,9 @@ class Run:
             for name, title in _PACKAGES.items()
             if name in used and name in self._versions
         ]
-        return f"Measured on one {self._device}{f', with {joined(releases)}' if releases else ''}."
+        text = f"Measured on one {self._device}{f', with {joined(releases)}' if releases else ''}."
+        failed = [f"`{name}`" for name in dict.fromkeys(self._failed)]
+        return f"{text} Some cases leave out {joined(failed)}, which failed there." if failed else text
 
 
 def peers_in(cases: Iterable[Case]) -> list[str]:

@@ -181,7 +181,7 @@ def report(record: Record, name: str, results: dict[str, dict[str, Any]]) -> boo
     logits = {variant: torch.tensor(each.pop("logprobs")) for variant, each in ran.items()}
     for variant, each in results.items():
         if "error" in each:
-            record.failures.append(f"{name}, {variant}: {each['error']}")
+            record.failures.append(f"{variant} at {name}: {each['error']}")
             print(record.failures[-1])
             continue
         each["cosine"] = torch.corrcoef(torch.stack([logits[variant], next(iter(logits.values()))]))[

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,13 @@ import torch
 
 from narrowcast._cli import make_parser
 from narrowcast._tools import shapes
-from narrowcast._tools.bench import cliffs, expert_peers, paths, product_peers, products
+from narrowcast._tools.bench import cliffs, expert_peers, paths, product_peers, products, search
 from narrowcast._tools.bench.operations import EXPERT_LAYERS, PRODUCTS
 from narrowcast._tools.bench.record import Record
+from narrowcast._tools.bench.verdict import excusing
 
 pytest.importorskip("matplotlib")
+pytest.importorskip("transformers")
 ROOT = Path(__file__).parents[2]
 
 
@@ -71,12 +74,15 @@ def folder(report, tmp_path):
     for operation, shape in itertools.product(report.quantizer_tables.QUANTIZERS, shapes.listed("sample")):
         records["dependent"].add(operation, shape, times())
         records["plain"].add(operation, shape, {"narrowcast": 5.0})
-    records["search"].add("searched_nvfp4_dynamic", [1], {"narrowcast": 2e6, "rounding": 1e5})
+    for operation in search.USUAL:
+        records["search"].add(operation, [6979321856], {"narrowcast": 2e6, "rounding": 1e5}, "llama3_8b")
     records["host"].add("fp8_token", [1, 8], times("torch.abs"))
     sizes = {"layer": 3e8, "state_dict": 1e8, "cpu": 0}
     records["checkpoint"].add("weights_int4_group128", [48], {"narrowcast": 14e6}, bytes=sizes)
     for operation, (model, _) in report.model_tables._SERVED.items():
-        records["models"].add(operation, (1, 32), times("bf16"), "llama3_8b, eager", bytes=0.5)
+        for case in report.model_tables.CASES.values():
+            for batch in case.batches:
+                records["models"].add(operation, (batch, case.depth), times("bf16"), case.variant, bytes=0.5)
         for load in shapes.listed("loads"):
             us = times("marlin", "deep_gemm/triton")
             records["serving"].add(operation, load, us, f"{model}, in vLLM", start_seconds=us)
@@ -133,13 +139,38 @@ def test_a_table_waits_for_all_its_results_which_may_come_in_pieces(report, fold
         rewritten(report, folder)
 
 
+@pytest.mark.parametrize("name", ["models", "search", "cpu"])
+def test_a_run_that_was_cut_short_takes_no_row_out_of_a_table(report, folder, name):
+    whole = json.loads((folder / f"{name}.json").read_text())
+    first = [result for result in whole["results"] if result["shape"] == whole["results"][0]["shape"]]
+    (folder / f"{name}.json").write_text(json.dumps(whole | {"results": first[: len(whole["results"]) - 1]}))
+    assert rewritten(report, folder)[name] == "old"
+
+
+def test_a_caption_names_a_peer_that_failed(report, folder):
+    whole = json.loads((folder / "products.json").read_text())
+    with excusing("humming", "fp8_int4 1x4096x4096", whole["failures"]):
+        raise RuntimeError("no kernel")
+    (folder / "products.json").write_text(json.dumps(whole))
+    assert rewritten(report, folder)["products"].endswith("leave out `humming`, which failed there.")
+
+
+def test_a_part_that_is_interrupted_has_time_to_save(report, tmp_path):
+    part = report.Part(["sh", "-c", f"kill -INT $PPID; sleep 1; touch {tmp_path}/saved"])
+    with pytest.raises(KeyboardInterrupt):
+        report.measure("slow", part, tmp_path, 1)
+    for _ in range(300):
+        time.sleep(0 if (tmp_path / "saved").exists() else 0.1)
+    assert (tmp_path / "saved").exists()
+
+
 def test_a_part_compiles_first_and_a_failure_does_not_stop_the_next(report, tmp_path, monkeypatch):
     def logging(word):
         return ["sh", "-c", f"echo {word} $0 $NARROWCAST_DISABLE >>log"]
 
     parts = {
         "broken": report.Part([sys.executable, "-c", "raise SystemExit(3)"]),
-        "good": report.Part(logging("timed"), [logging("compiled")], "sm90"),
+        "good": report.Part(logging("timed"), [logging("compiled")], {"NARROWCAST_DISABLE": "sm90"}),
         "other": report.Part(logging("unwanted")),
     }
     monkeypatch.setattr(report, "parts", lambda _: parts)
