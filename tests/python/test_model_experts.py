@@ -209,3 +209,14 @@ def test_a_state_dict_of_the_first_release_gives_its_logits(device, tmp_path, fo
         assert torch.equal(logits(model), logits(old))
         model.load_state_dict(own)
         assert torch.equal(logits(model), own_logits)
+
+
+def test_experts_stay_batch_invariant_when_a_state_dict_changes_their_form():
+    old = nc.quantize_model(small_model("mixtral"), "int4_group128", skip=["lm_head", "experts"])
+    for layer in old.model.layers:
+        layer.mlp.experts = OneByOne(layer.mlp.experts)
+    model = nc.quantize_model(small_model("mixtral"), "int4_group128", batch_invariant=True)
+    for state, kind in ((old.state_dict(), nc.Linear), (copy.deepcopy(model.state_dict()), nc.Experts)):
+        model.load_state_dict(state)
+        layers = model.model.layers[0].mlp.experts.modules()
+        assert {each.batch_invariant for each in layers if isinstance(each, kind)} == {True}

@@ -46,10 +46,6 @@ class FollowExperts:
             return
         if new is not None:
             move_hooks(old, new)
-            if any(getattr(each, "batch_invariant", False) for each in old.modules()):
-                for each in new.modules():
-                    if isinstance(each, Linear | Mixture):
-                        each.batch_invariant = True
             parent.add_module(self.child, new.train(old.training))
 
 
@@ -63,6 +59,7 @@ class _Saved:
         self._old, self._device = old, device
         first = next((each for each in old.modules() if hasattr(each, "weight_codes")), None)
         self._dtype: Any = next(old.parameters()).dtype if first is None else first.dtype
+        self._invariant = any(getattr(each, "batch_invariant", False) for each in old.modules())
 
     def module(self) -> nn.Module | None:
         """None if the present one has that form, or if the state dict has none."""
@@ -115,6 +112,7 @@ class _Saved:
             self._schemes[role][1],
             input_scale=self._copy(f"{start}input_scale"),
             input_order=self._copy(f"{start}input_order"),
+            batch_invariant=self._invariant,
         )
 
     def _mixture(self) -> Mixture:
@@ -125,6 +123,7 @@ class _Saved:
             {role: self._weight(f"{role}.", role) for role in roles},
             {role: bias for role, bias in biases.items() if bias is not None},
             self._schemes["up"][1],
+            batch_invariant=self._invariant,
             **{name: self._copy(name) for name in ("input_scale", "down_input_scale", "input_order")},
         )
 
