@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -155,7 +156,10 @@ def test_a_caption_names_a_peer_that_failed(report, folder):
     assert rewritten(report, folder)["products"].endswith("leave out `humming`, which failed there.")
 
 
-def test_a_part_that_is_interrupted_has_time_to_save(report, tmp_path):
+def test_a_part_that_is_interrupted_has_time_to_save(report, tmp_path, request):
+    # A shell's background job ignores interrupts.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     part = report.Part(["sh", "-c", f"kill -INT $PPID; sleep 1; touch {tmp_path}/saved"])
     with pytest.raises(KeyboardInterrupt):
         report.measure("slow", part, tmp_path, 1)
