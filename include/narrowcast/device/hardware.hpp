@@ -22,7 +22,7 @@
 // Lets a kernel take the address of its argument without copying it to local memory.
 #define NC_IN_PLACE __grid_constant__
 #endif
-// For one whose resident threads would else hang on the assembler's choice. The count is fitted to Hopper.
+// For one whose resident threads would else depend on the assembler. The count suits only this target.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
 #define NC_KERNEL_WITHIN(registers) __global__ __maxnreg__(registers)
 #else
