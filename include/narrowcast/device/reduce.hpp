@@ -83,7 +83,8 @@ class BlockSum {
 
   // Each lane adds a run of the waves' totals in pairs, as shuffles would, but sooner.
   NC_DEVICE float total() const {
-    const uint32_t runs = waves() <= kRun ? 1 : waves() <= 2 * kRun ? 2 : kMaxWaves / kRun;
+    const uint32_t several = waves() <= 2 * kRun ? 2 : kMaxWaves / kRun;
+    const uint32_t runs = waves() <= kRun ? 1 : several;
     float run[kRun];
     NC_UNROLL
     for (uint32_t i = 0; i < kRun; ++i) run[i] = totals_.load((lane_index() & (runs - 1)) * kRun + i);
