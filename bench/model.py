@@ -146,16 +146,18 @@ def measure(record: Record, case: Case, rounds: int) -> None:
                 samples.append(homes[variant].submit(token_ms, case, variant, device, batch).result())
 
     float_bytes, float_logits = prepared.pop(FLOATS)
-    layers, way = case.depth, case.variant
     for batch, (variant, (size, logits)) in itertools.product(case.batches, prepared.items()):
         ours, floats = (1000 * statistics.median(times[batch, each]) for each in (variant, FLOATS))
         cosine = torch.cosine_similarity(torch.tensor(logits), torch.tensor(float_logits), 0).item()
         name, share = PRODUCTS[variant].name, size / float_bytes
         if not cosine > MIN_COSINE:
-            raise SystemExit(f"{way} is wrong with {name}: its logits' cosine to bf16's is {cosine:.3f}")
-        record.add(name, (batch, layers), {OURS: ours, FLOATS: floats}, way, bytes=share, cosine=cosine)
+            raise SystemExit(
+                f"{case.variant} is wrong with {name}: its logits' cosine to bf16's is {cosine:.3f}"
+            )
+        us = {OURS: ours, FLOATS: floats}
+        record.add(name, (batch, case.depth), us, case.variant, bytes=share, cosine=cosine)
         print(
-            f"{way}, {layers} layers, batch {batch}, {name}: {ours / 1000:.2f} ms a token, "
+            f"{case.variant}, {case.depth} layers, batch {batch}, {name}: {ours / 1000:.2f} ms a token, "
             f"{floats / ours:.2f} times as fast as bf16, {share:.1%} of its bytes, cosine {cosine:.3f}",
             flush=True,
         )

@@ -114,9 +114,7 @@ def cliffs(run: Run) -> str:
     def row(case: sweep.Case) -> list[Case]:
         return run.some("linear", [(m, *case.size) for m in ROWS], case.name)
 
-    def ratio(case: Case) -> float:
-        return float(case["us"][OURS] / case["us"]["bf16"])
-
+    ratio = sweep.over_bf16
     rows = [[case.name, *map(ratio, row(case))] for case in sweep.cases([])]
     every = [each for case in sweep.cases() for each in row(case)]
     over, worst = sum(ratio(case) > case["limit"] for case in every), max(map(ratio, every))

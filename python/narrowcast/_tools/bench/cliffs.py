@@ -98,7 +98,7 @@ def measure(some: Sequence[Case], layer: Layer) -> list[dict[str, float]]:
     return [{OURS: time, "bf16": bf16} for time in times]
 
 
-def _ratio(result: Result) -> float:
+def over_bf16(result: Result) -> float:
     return float(result["us"][OURS] / result["us"]["bf16"])
 
 
@@ -114,9 +114,9 @@ def run(record: Record, layers: Sequence[tuple[int, int]], rows: Sequence[int]) 
                 record.add("linear", (m, n, k), us, case.name, limit=case.limit(m))
                 for m, us in zip(rows, times, strict=True)
             ]
-            cells = (f"{_ratio(r):5.2f}{'*' if _ratio(r) > r['limit'] else ' '}" for r in row)
+            cells = (f"{over_bf16(r):5.2f}{'*' if over_bf16(r) > r['limit'] else ' '}" for r in row)
             print(f"{f'{n}x{k}':12}{case.name:40}", *cells, flush=True)
-    over = [r for r in record.results if _ratio(r) > r["limit"]]
+    over = [r for r in record.results if over_bf16(r) > r["limit"]]
     print(f"\n{len(over)} of {len(record.results)} are over the limit")
-    for r in sorted(over, key=lambda r: r["limit"] / _ratio(r)):
-        print(f"{r['variant']} at {sizes(r['shape'])}: {_ratio(r):.2f}, against {r['limit']}")
+    for r in sorted(over, key=lambda r: r["limit"] / over_bf16(r)):
+        print(f"{r['variant']} at {sizes(r['shape'])}: {over_bf16(r):.2f}, against {r['limit']}")

@@ -8,14 +8,10 @@ from torch import Tensor
 import narrowcast as nc
 from narrowcast._tools.bench.operations import Quantizer
 from narrowcast._tools.product_reference import sample
+from narrowcast._tools.verify.check import bits
 
 _BAND = 128  # rows, which is the height of the tallest block
 _ZERO_POINT_SLACK = 2  # codes, which is 2^-7 of int8's range
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def _bits(part: Tensor) -> Tensor:
-    return part.view(_INTEGERS[part.itemsize])
 
 
 def exact_fault(x: Tensor, q: nc.Quantized, options: dict[str, Any], values: Tensor | None) -> str | None:
@@ -37,7 +33,7 @@ def exact_fault(x: Tensor, q: nc.Quantized, options: dict[str, Any], values: Ten
     for name, (actual, places, right) in parts.items():
         if actual is None or right is None:
             continue
-        if wrong := int((_bits(actual)[places].cpu() != _bits(right)).sum()):
+        if wrong := int((bits(actual)[places].cpu() != bits(right)).sum()):
             return f"{wrong} of {right.numel()} sampled {name} are not the reference's"
     return None
 

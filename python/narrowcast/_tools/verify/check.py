@@ -46,13 +46,16 @@ def _require(good: Tensor, what: str) -> None:
         raise ValueError(f"{int((~good).sum())} of {good.numel()} {what}")
 
 
+def bits(tensor: Tensor) -> Tensor:
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
+
+
 def same_bytes(name: str, actual: Tensor, expected: Tensor) -> None:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         raise ValueError(
             f"{name} is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
         )
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[actual.itemsize]
-    _require(actual.view(bits) == expected.view(bits).to(actual.device), f"elements of {name} differ")
+    _require(bits(actual) == bits(expected).to(actual.device), f"elements of {name} differ")
 
 
 def same_quantized(actual: Quantized, expected: Quantized) -> None:
