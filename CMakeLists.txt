@@ -6,6 +6,7 @@ option(NARROWCAST_SIMULATOR "Also run the tests on simulated GPUs; needs Boost.C
 option(NARROWCAST_BENCH "Build narrowcast-bench; needs Google Benchmark" OFF)
 option(NARROWCAST_PYTHON "Build the Python module; needs torch's headers" OFF)
 option(NARROWCAST_SANITIZE "Build host code with ASan and UBSan" OFF)
+option(NARROWCAST_RACECHECK "Build slower kernels whose barriers compute-sanitizer's racecheck can follow" OFF)
 option(NARROWCAST_SAMPLE "Compile only a sample of the kernels, to check them; the library cannot run" OFF)
 option(NARROWCAST_WERROR "Treat warnings as errors" OFF)
 

@@ -13,15 +13,16 @@ IS_SKIPPED = "echo 'this GPU does not run sm90'"
 
 @pytest.fixture
 def check_gpu(tmp_path):
-    def run(tests, *arguments, sanitizer='"${@:5}"', nvidia_smi="echo GPU 0"):
-        folder = tmp_path / "tests"
-        folder.mkdir()
+    def run(tests, *arguments, sanitizer='"${@:7}"', nvidia_smi="echo GPU 0"):
+        folder = tmp_path / "gpu/tests"
+        folder.mkdir(parents=True)
+        (tmp_path / "gpu-racecheck").symlink_to("gpu")
         programs = {"narrowcast-tests": tests, "compute-sanitizer": sanitizer, "nvidia-smi": nvidia_smi}
         for name, code in programs.items():
             (folder / name).write_text(f"#!/usr/bin/env bash\n{code}\n")
             (folder / name).chmod(0o755)
         return subprocess.run(
-            [SCRIPT, "--built", ".", "--logs", "logs", *arguments],
+            [SCRIPT, "--built", "gpu", "--logs", "logs", *arguments],
             cwd=tmp_path,
             # In CI, a heading would show the time, and count as one of CI's own steps.
             env={**os.environ, "CI": "", "STEP_LOG": "", "PATH": f"{folder}:{os.environ['PATH']}"},
@@ -59,7 +60,7 @@ def test_a_step_that_hangs_is_stopped(check_gpu):
 
 
 def test_one_tools_finding_fails_the_run_and_the_other_steps_go_on(check_gpu, tmp_path):
-    result = check_gpu(PASSES, "mma", sanitizer='"${@:5}"; [[ $2 != racecheck ]] || exit $4')
+    result = check_gpu(PASSES, "mma", sanitizer='"${@:7}"; [[ $2 != racecheck ]] || exit $4')
     assert "2 steps passed, 0 were skipped and 1 failed: racecheck/mma\n" in result.stdout
     assert result.returncode == 1
     assert len(list(tmp_path.glob("logs/*-mma.log"))) == 3
@@ -74,13 +75,12 @@ def test_the_samples_are_those_that_the_cpp_tests_have(check_gpu, tmp_path):
     assert result.returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("name", "runs"), [("racecheck", False), ("sm90-grouped", False), ("racecheck/sm90-grouped", True)]
-)
-def test_the_step_with_false_races_runs_only_by_its_whole_name(check_gpu, tmp_path, name, runs):
-    result = check_gpu(PASSES, name)
-    assert (tmp_path / "logs/racecheck-sm90-grouped.log").exists() == runs
-    assert ("racecheck/sm90-grouped did not run" in result.stdout) != runs
+def test_racecheck_alone_runs_the_build_that_is_made_for_it(check_gpu, tmp_path):
+    assert check_gpu(f'echo "$0"; {PASSES}', "sm90-grouped").returncode == 0
+    for tool, build in (("racecheck", "gpu-racecheck"), ("memcheck", "gpu"), ("synccheck", "gpu")):
+        assert (
+            f"/{build}/tests/narrowcast-tests\n" in (tmp_path / f"logs/{tool}-sm90-grouped.log").read_text()
+        )
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ function(narrowcast_add_sm90_kernels target language)
     # A library of its own, since these kernels compile for no other target.
     add_library(${target}_sm90 OBJECT)
     narrowcast_configure(${target}_sm90 -gencode=arch=compute_90a,code=sm_90a)
+    target_compile_definitions(${target}_sm90 PRIVATE $<$<BOOL:${NARROWCAST_RACECHECK}>:NC_RACECHECK>)
     narrowcast_add_units(${target}_sm90 CUDA ${here}/instantiate.cpp)
     target_sources(${target} PRIVATE ${here}/launch.cpp $<TARGET_OBJECTS:${target}_sm90>)
   else()

@@ -104,6 +104,14 @@ NC_DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
+// One lane arrives at a barrier for its warp. racecheck does not see that this orders the other lanes'
+// accesses too, so in a build for that tool they all arrive.
+#ifdef NC_RACECHECK
+inline constexpr uint32_t kArrivingLanes = 32;
+#else
+inline constexpr uint32_t kArrivingLanes = 1;
+#endif
+
 // An mbarrier. A phase ends when all its arrivals and all its expected bytes are in.
 // NOLINTBEGIN(readability-make-member-function-const): the instructions change its state
 class Barrier {
@@ -112,11 +120,19 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
+  NC_DEVICE void init_for_warps(uint32_t warps) { init(warps * kArrivingLanes); }
+
   // Between `init` and the block's or cluster's barrier that publishes it.
   static NC_DEVICE void fence_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
   NC_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // A whole warp runs this, after its accesses.
+  NC_DEVICE void arrive_for_warp(uint32_t lane) {
+    sync_warp();
+    if (lane < kArrivingLanes) arrive();
   }
 
   // At an address from `address_in`.

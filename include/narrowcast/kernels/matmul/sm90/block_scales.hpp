@@ -112,7 +112,7 @@ class BlockScales {
 
  public:
   NC_DEVICE BlockScales(C::Storage& storage, const Args& args, const AccumulatorLayout<C>& layout)
-      : storage_(storage), first_lane_(layout.lane == 0) {
+      : storage_(storage), arrives_(layout.lane < hw::kArrivingLanes) {
     const bool by_token = !C::kSplitK && args.scale_box == ScaleBox::by_token;
     row_pitch_ = hw::uniform(sizeof(float) * (by_token ? 1 : kRowPitch));
     NC_UNROLL
@@ -163,7 +163,7 @@ class BlockScales {
 
   NC_DEVICE void leave_stage() {
     hw::sync_warp();
-    if (first_lane_) storage_.scales_empty[state_.stage].arrive();
+    if (arrives_) storage_.scales_empty[state_.stage].arrive();
     state_.advance();
   }
 
@@ -189,7 +189,7 @@ class BlockScales {
   }
 
   C::Storage& storage_;
-  bool first_lane_;
+  bool arrives_;
   PipelineState<C::kScaleStages> state_;
   uint32_t stage_steps_ = 0;  // that have not begun
   uint32_t steps_left_ = 0;   // in the tile's later stages

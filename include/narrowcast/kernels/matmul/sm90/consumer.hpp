@@ -46,8 +46,10 @@ class Consumer {
       : tokens(&storage.stages[0].tokens),
         channels(&storage.stages[0].tokens + 1),
         full_(storage.full[0].address()),
-        empty_(hw::address_in(C::kSplitK || !work.paired() ? work.rank : layout.lane % 2, storage.empty)),
-        releases_(layout.lane < (work.paired() ? 2 : 1)) {
+        empty_(hw::address_in(C::kSplitK || !work.paired() ? work.rank : layout.lane / hw::kArrivingLanes % 2,
+                              storage.empty)),
+        to_second_(work.paired() ? hw::address_in(1, storage.empty) - hw::address_in(0, storage.empty) : 0),
+        releases_(layout.lane < hw::kArrivingLanes * (work.paired() ? 2 : 1)) {
     if constexpr (C::kWeightOnly) {
       tokens.move(layout.slice() * C::kSliceUnits / C::kBoxUnits * C::kTokens * kStep);
     } else {
@@ -78,6 +80,7 @@ class Consumer {
   // Both producers of a pair write to the stage, so both must be told that it is free.
   NC_DEVICE void release(uint32_t stage) const {
     if (releases_) hw::Barrier::arrive_in_cluster(stage);
+    if (hw::kArrivingLanes > 1 && to_second_ != 0) hw::Barrier::arrive_in_cluster(stage + to_second_);
   }
 
   hw::SharedRows tokens;
@@ -86,6 +89,7 @@ class Consumer {
  private:
   uint32_t full_;
   uint32_t empty_;
+  uint32_t to_second_;  // from a pair's first barrier. Where every lane arrives, it does so at both.
   bool releases_;
   PipelineState<C::kStages> state_;
 };

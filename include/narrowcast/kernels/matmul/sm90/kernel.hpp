@@ -52,8 +52,7 @@ NC_DEVICE void consume(typename C::Storage& storage, const BlockWork<C>& work,
       storage.epilogue_full.wait(parity);
       parity ^= 1;
       epilogue.write(Tile(storage.tile), storage.epilogue, sums);
-      hw::sync_warp();
-      if (layout.lane == 0) storage.epilogue_empty.arrive();
+      storage.epilogue_empty.arrive_for_warp(layout.lane);
     });
     epilogue.drain();
     // No block may leave while the other still arrives at its barriers.

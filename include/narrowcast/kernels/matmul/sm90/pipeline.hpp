@@ -68,16 +68,16 @@ NC_DEVICE void init_barriers(typename C::Storage& storage, const BlockWork<C>& w
   const uint32_t thread = device::thread_index();
   if (thread < C::kStages) {
     storage.full[thread].init(C::kLoaders);
-    storage.empty[thread].init(C::kConsumers / 32 * (work.paired() ? 2 : 1));
+    storage.empty[thread].init_for_warps(C::kConsumers / 32 * (work.paired() ? 2 : 1));
     if constexpr (C::kScaled) {
       if (thread < C::kScaleStages) {
         storage.scales_full[thread].init(32);
-        storage.scales_empty[thread].init(C::kConsumers / 32);
+        storage.scales_empty[thread].init_for_warps(C::kConsumers / 32);
       }
     }
     if (!C::kSplitK && thread == 0) {
       storage.epilogue_full.init(64);
-      storage.epilogue_empty.init(C::kConsumers / 32);
+      storage.epilogue_empty.init_for_warps(C::kConsumers / 32);
     }
     hw::Barrier::fence_init();
   }

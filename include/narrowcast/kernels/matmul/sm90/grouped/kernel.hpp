@@ -66,7 +66,7 @@ NC_DEVICE void init_grouped_barriers(typename C::Storage& storage) {
   const uint32_t thread = device::thread_index();
   if (thread < C::kStages) {
     storage.full[thread].init(1 + 32 * C::kGatherWarps);
-    storage.empty[thread].init(C::kConsumers / 32);
+    storage.empty[thread].init_for_warps(C::kConsumers / 32);
   }
   if (thread == 32) storage.found.init(1 + C::kGatherWarps);
   if (thread == 64) storage.ready.init(C::kConsumers / 32);

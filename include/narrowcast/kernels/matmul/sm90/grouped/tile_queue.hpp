@@ -20,8 +20,8 @@ struct TileQueue {
   NC_DEVICE void init(uint32_t reading_warps) {
     NC_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(1);
-      empty[stage].init(reading_warps);
+      full[stage].init_for_warps(1);
+      empty[stage].init_for_warps(reading_warps);
     }
   }
 
@@ -32,8 +32,7 @@ struct TileQueue {
     empty[state.stage].wait(state.parity ^ 1);
     if (device::lane_index() == 0) tiles[state.stage] = tile;
     fill(extras[state.stage]);
-    hw::sync_warp();
-    if (device::lane_index() == 0) full[state.stage].arrive();
+    full[state.stage].arrive_for_warp(device::lane_index());
     ++sent;
   }
 
@@ -51,8 +50,7 @@ struct TileQueue {
       const uint32_t rows = hw::uniform(tiles[state.stage].rows);
       if (rows == 0) return;
       body(tiles[state.stage], rows, extras[state.stage]);
-      hw::sync_warp();
-      if (device::lane_index() == 0) empty[state.stage].arrive();
+      empty[state.stage].arrive_for_warp(device::lane_index());
     }
   }
 };
