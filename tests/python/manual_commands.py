@@ -52,7 +52,7 @@ COMMANDS = {
     r"python tests/python/published.py \S+": Here(needs=("transformers",)),
     r"scripts/demo": Elsewhere(".ci/run", "\nscripts/demo\n"),
     r"scripts/test": Elsewhere(".ci/run", " scripts/test "),
-    r"scripts/release": Elsewhere(".ci/run", " scripts/release\n"),
+    r"scripts/release": Elsewhere(".ci/run", " scripts/release build/wheel\n"),
     r"scripts/lint": Elsewhere(".ci/run", "\nscripts/lint\n"),
     r"scripts/check_gpu": Elsewhere("scripts/check_gpu", "tests/python/test_docs.py"),
     r"pip install (\.|'\.\[models\]')": Elsewhere("scripts/setup.sh", "pip_install --no-build-isolation"),
