@@ -1,10 +1,12 @@
 """Small random models, and edits to their folders."""
 
+import importlib.metadata
 import importlib.util
 import json
 
 import pytest
 import torch
+from packaging.version import Version
 
 import narrowcast as nc
 
@@ -96,3 +98,13 @@ def edit_tensors(folder, changes):
     files.save_file(
         {key: value for key, value in tensors.items() if value is not None}, path, {"format": "pt"}
     )
+
+
+def skip_unless_they_read(folder):
+    """vLLM may pin a compressed-tensors that is too old for the folder."""
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    blocks = any(
+        group["weights"]["strategy"] == "block" for group in settings.get("config_groups", {}).values()
+    )
+    if blocks and Version(importlib.metadata.version("compressed-tensors")) < Version("0.19"):
+        pytest.skip("compressed-tensors before 0.19 cannot decompress blocks, even its own")

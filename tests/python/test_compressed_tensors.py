@@ -4,7 +4,15 @@ import pytest
 import torch
 
 import narrowcast as nc
-from checkpoints import files, logits, quantized_layers, relative_error, small_model, transformers
+from checkpoints import (
+    files,
+    logits,
+    quantized_layers,
+    relative_error,
+    skip_unless_they_read,
+    small_model,
+    transformers,
+)
 from helpers import assert_same_bytes
 
 theirs = pytest.importorskip("compressed_tensors.quantization")
@@ -16,6 +24,7 @@ BF16 = 2**-7  # they round a scale, and then its product
 
 
 def assert_agree(folder, *, logits_bound):
+    skip_unless_they_read(folder)
     ours, other = nc.load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
     other_logits = logits(other)  # which decompresses it
     assert len(quantized_layers(ours)) == 14
@@ -111,5 +120,9 @@ def test_we_load_what_they_write(tmp_path, preset, bound):
     for name, layer in quantized_layers(assert_agree(tmp_path, logits_bound=bound)).items():
         bare = nc.Quantized(layer.weight.data, 1.0, nc.Scheme(layer.scheme.format, (-1, -1)))
         assert torch.equal(nc.dequantize(bare), codes[name].float())
-        assert (layer.activations is not None) == (preset in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"))
+        # Before 0.21 they store W4A8's codes as int8, which an 8-bit kernel takes.
+        as_int8 = preset == "W4A8" and layer.scheme.format == "int8"
+        assert (layer.activations is not None) == (
+            as_int8 or preset in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8")
+        )
         assert (layer.input_scale is not None) == (preset == "FP8")

@@ -222,8 +222,9 @@ def test_transformers_makes_up_no_weights_for_packed_conv1d_layers(tmp_path):
     model = small_model("gpt2")
     model.save_pretrained(tmp_path / "float")
     assert command(tmp_path / "float", scheme="int8_token") == 0
-    with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path / "out")
+    # transformers 5.17 checks no shapes in a quantized model, so there the first call fails.
+    with pytest.raises(RuntimeError, match=r"mismatched|mat2 must be a matrix"):
+        logits(type(model).from_pretrained(tmp_path / "out"))
 
 
 @pytest.mark.filterwarnings("ignore:transformers may refuse")

@@ -134,7 +134,7 @@ def test_layers_that_transformers_joins_become_floats(tmp_path, make, settings):
     config["vision_config"] = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     config |= {"projector_hidden_size": 64, "merged_hidden_size": 64}
     model = small_model("minimax_m3_vl", torch.float32, "ImageTextToText", **config)
-    expected = makers.write(tmp_path, model, where({".mlp.gate_proj": make, ".mlp.up_proj": make}), settings)
+    expected = makers.write(tmp_path, model, where({".gate_proj": make, ".up_proj": make}), settings)
     with pytest.warns(UserWarning, match="joins or splits 4 quantized weights"):
         assert_loads(tmp_path, expected, 0, bound=1e-5)
 

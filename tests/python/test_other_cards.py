@@ -79,6 +79,8 @@ def test_a_refusal_is_asked_for_once(monkeypatch, no_refusals):
 @pytest.mark.parametrize("of", SMALL_BLOCKS)
 def test_small_blocks_reach_torch_in_the_form_that_it_checks(monkeypatch, no_refusals, of):
     """No card at hand takes the call, so torch's own checks of it run on the meta device."""
+    if of == "mxfp4" and torch.__version__ < "2.16":
+        pytest.skip("an older torch's meta device may count two MXFP4 codes as one")
     scaled_mm, calls = torch.nn.functional.scaled_mm, []
 
     def on_meta(*arguments, **options):

@@ -88,6 +88,8 @@ def test_small_layers_that_are_joined_stay_out_of_blocks(tmp_path):
 )
 def test_layers_that_may_be_joined_share_their_one_scale(tmp_path, scheme, leaf):
     model = small_model("qwen3_5_text", **GATED_DELTA)
+    # Random layers may have the same amax by chance.
+    model.model.layers[1].self_attn.o_proj.weight.data *= 2
     _, tensors, _ = convert(tmp_path, model, scheme)
 
     def count(pattern):
