@@ -174,8 +174,9 @@ def skew(run: Run) -> str:
         layers = [(tokens, *layer) for layer in shapes.EXPERTS.values()]
         return run.some(EXPERT_LAYERS[operation].name, layers, routing)
 
-    def cost(operation: str, tokens: int) -> float | None:
-        return mean(time_ratios(column(operation, tokens, "skewed"), column(operation, tokens, "uniform")))
+    def cost(operation: str, tokens: int) -> str:
+        ratios = time_ratios(column(operation, tokens, "skewed"), column(operation, tokens, "uniform"))
+        return f"{mean(ratios):.2f} ({max(ratios):.2f})"
 
     rows = [[_TITLES[name], *(cost(name, tokens) for tokens in TOKENS[1:])] for name in EXPERTS]
     return table(["Relative time", f"{TOKENS[1]} tokens", *TOKENS[2:]], rows)

@@ -1,4 +1,4 @@
-"""Our codes and scales in the forms that vLLM 0.36's kernels and Humming 0.1.21 take."""
+"""Our codes and scales in the forms that vLLM 0.36's kernels and Humming 0.1.22 take."""
 
 import importlib
 from typing import Any
