@@ -20,6 +20,7 @@ from narrowcast._tools.bench.record import OURS, Record
 from narrowcast.transformers import NarrowcastConfig
 
 SCHEME = "int4_group128"
+LAYERS = 8
 MAX_SECONDS, MAX_GROWTH = 5.0, 12.0
 _TENSORS_PER_LAYER = 23  # two norms, and three for each of seven packed weights
 
@@ -91,7 +92,7 @@ def peak_bytes(small: Path, large: Path, device: str) -> tuple[int, int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=4679, help="then ten times as many; 0 times nothing")
-    parser.add_argument("--layers", type=int, default=8, help="of the model whose memory is measured")
+    parser.add_argument("--layers", type=int, default=LAYERS, help="of the model whose memory is measured")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
     record = Record(torch.device("cpu"), arguments.json)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+from loading import LAYERS, SCHEME
 from model import CASES, OPERATIONS
 from results import OURS
 from runs import PEERS, Case, Missing, Run, lead, speed_up, table
+from schemes import SCHEMES, WINDOW
 
 from narrowcast._tools import shapes
 from narrowcast._tools.bench.operations import PRODUCTS
+from narrowcast._tools.evaluation import can_calibrate
 
 _MODELS = {"llama3_8b": "Llama 3 8B", "qwen3_30b": "Qwen3-30B-A3B"}
 _SERVED = {
@@ -74,3 +77,50 @@ def checkpoint(run: Run) -> str:
         ]
         return f"{table(['Measure', 'Result'], rows)}\n\n{run.caption('transformers')}"
     raise Missing("checkpoint.json is empty")
+
+
+def loading(run: Run) -> str:
+    operation = f"weights_{SCHEME}"
+    counts = [key.shape for key in run.cases if key.variant == "convert"]
+    if not counts:
+        raise Missing("loading.json has no times")
+    rows = [
+        [
+            f"{count[0]:,}",
+            *(f"{run.case(operation, count, step)['us'][OURS] / 1e6:.1f} s" for step in ("convert", "load")),
+        ]
+        for count in counts
+    ]
+    sizes = {
+        name: f"{size / 1e6:.0f} MB"
+        for name, size in run.case(operation, [LAYERS], "peak on cpu")["bytes"].items()
+    }
+    return (
+        f"{table(['Tensors in the checkpoint, all small', '`convert` takes', '`load` takes'], rows)}\n\n"
+        f"{run.caption('transformers')}\n"
+        f"Quantizing while loading peaks at {sizes['peak']}, for a result of {sizes['model']} "
+        f"whose largest layer is {sizes['layer']} in bf16."
+    )
+
+
+def schemes(run: Run) -> str:
+    def losses(name: str) -> list[str]:
+        score = run.case(name, [WINDOW])["score"]
+        return [f"{score['perplexity']:.2f}", f"{score['divergence']:.3f}"]
+
+    def row(name: str, title: str, calibrated: bool) -> list[str]:
+        size = run.case(name, [WINDOW])["score"]["bytes"]
+        return [
+            title,
+            f"{size / 1e6:.0f}",
+            *losses(name),
+            *(losses(f"{name}, calibrated") if calibrated else ["", ""]),
+        ]
+
+    rows = [
+        row("bfloat16", "bf16", False),
+        *(row(name, f"`{name}`", can_calibrate(name)) for name in SCHEMES),
+    ]
+    heading = ["Scheme, as `WEIGHTS` or `WEIGHTS:ACTIVATIONS`", "Size in MB", "Perplexity", "Divergence"]
+    heading += ["Perplexity, calibrated", "Divergence, calibrated"]
+    return f"{table(heading, rows)}\n\n{run.caption('transformers')}"

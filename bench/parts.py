@@ -108,6 +108,8 @@ def parts(binary: Path) -> dict[str, Part]:
         "models": _script("model.py"),
         "checkpoint": _script("large_checkpoint.py"),
         "serving": _script("serving.py"),
+        "loading": _script("loading.py"),
+        "schemes": _script("schemes.py"),
         "cpu": Part(
             _bench("quantize", ops=QUANTIZERS, shapes=[sizes(ON_CPU)], peers=["eager"], device=["cpu"]),
             environment=_KEEP_MEMORY,

@@ -47,6 +47,8 @@ _SOURCES: dict[Callable[..., str], str] = {
     model_tables.engines: "serving",
     model_tables.models: "models",
     model_tables.checkpoint: "checkpoint",
+    model_tables.loading: "loading",
+    model_tables.schemes: "schemes",
 }
 TABLES = {make.__name__: (make, names.split()) for make, names in _SOURCES.items()}
 

@@ -80,6 +80,17 @@ def folder(report, tmp_path):
     records["host"].add("fp8_token", [1, 8], times("torch.abs"))
     sizes = {"layer": 3e8, "state_dict": 1e8, "cpu": 0}
     records["checkpoint"].add("weights_int4_group128", [48], {"narrowcast": 14e6}, bytes=sizes)
+    for count, step in itertools.product((1000, 10000), ("convert", "load")):
+        records["loading"].add(
+            "weights_int4_group128", [count], {"narrowcast": count * len(step) * 1e2}, step
+        )
+    records["loading"].add(
+        "weights_int4_group128", [8], {}, "peak on cpu", bytes={"peak": 3e8, "model": 2e8, "layer": 1e7}
+    )
+    for name in ("bfloat16", *report.model_tables.SCHEMES):
+        for suffix, loss in (("", 0.5), (", calibrated", 0.25)):
+            score = {"bytes": 1e8, "perplexity": 10 + loss, "divergence": loss}
+            records["schemes"].add(name + suffix, [1024], {}, score=score)
     for operation, (model, _) in report.model_tables._SERVED.items():
         for case in report.model_tables.CASES.values():
             for batch in case.batches:
@@ -115,6 +126,9 @@ def test_the_parts_give_every_table_and_plot(report, folder):
         "engines": "|  | DeepGEMM, with experts by Triton | 142857 |",
         "models": "| Llama 3 8B, 32 layers, eager, batch 1 | 1.50 | 1.50 | 50% | 50% |",
         "search": "| `nvfp4` | 2.000 | 0.100 |",
+        "skew": "| int4 weights | 1.00 (1.00) |",
+        "loading": "| 10,000 | 7.0 s | 4.0 s |",
+        "schemes": "| `nvfp4` | 100 | 10.50 | 0.500 | 10.25 | 0.250 |",
     }
     assert {name: tables[name] for name, text in expected.items() if text not in tables[name]} == {}
     assert "SGLang" in (folder / "docs/plots/between.svg").read_text(encoding="utf-8")
@@ -140,12 +154,28 @@ def test_a_table_waits_for_all_its_results_which_may_come_in_pieces(report, fold
         rewritten(report, folder)
 
 
-@pytest.mark.parametrize("name", ["models", "search", "cpu"])
+@pytest.mark.parametrize("name", ["models", "search", "cpu", "loading", "schemes"])
 def test_a_run_that_was_cut_short_takes_no_row_out_of_a_table(report, folder, name):
     whole = json.loads((folder / f"{name}.json").read_text())
     first = [result for result in whole["results"] if result["shape"] == whole["results"][0]["shape"]]
     (folder / f"{name}.json").write_text(json.dumps(whole | {"results": first[: len(whole["results"]) - 1]}))
     assert rewritten(report, folder)[name] == "old"
+
+
+def test_the_schemes_table_takes_what_its_script_measures(report, folder, monkeypatch):
+    from checkpoints import TEXT, small_model, with_tokenizer
+
+    with_tokenizer(small_model(), folder / "small")
+    (folder / "text").write_text(TEXT, encoding="utf-8")
+    monkeypatch.chdir(folder)
+    options = ["--model=small", "--text=text", "--calibration=text", "--json=schemes.json"]
+    monkeypatch.setattr(sys, "argv", ["schemes.py", *options])
+    importlib.import_module("schemes").main()
+    divergences = dict(
+        re.findall(r"^\| `?([\w:]+)`? \| \d+ \| \S+ \| (\S+) ", rewritten(report, folder)["schemes"], re.M)
+    )
+    assert len(divergences) == 12
+    assert 0 == float(divergences["bf16"]) < float(divergences["mxfp4"])
 
 
 def test_a_caption_names_a_peer_that_failed(report, folder):

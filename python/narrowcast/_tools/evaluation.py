@@ -33,7 +33,7 @@ class Evaluation:
         self._is_float = self._description.quantization() is None
         if not self._is_float and (schemes or checkpoints):
             raise ValueError(f"{model} is quantized; name the float model, and pass this one as --checkpoint")
-        if calibration is not None and not any(map(_is_searchable, schemes)):
+        if calibration is not None and not any(map(can_calibrate, schemes)):
             raise ValueError("--calibration needs a --scheme with a scale for each row or group")
         self._checkpoints = {name: find_folder(name)[0] for name in checkpoints}
         for name, folder in self._checkpoints.items():
@@ -58,7 +58,7 @@ class Evaluation:
         yield score(str(reference.dtype).removeprefix("torch."), reference, reference, self._windows)
         importance = None if self._batches is None else nc.calibrate(reference, self._batches)
         for name in self._schemes:
-            for each in [None, importance] if importance and _is_searchable(name) else [None]:
+            for each in [None, importance] if importance and can_calibrate(name) else [None]:
                 title = f"{name}, calibrated" if each else name
                 weights, _, activations = name.partition(":")
                 config = NarrowcastConfig(weights, activations or None, importance=each)
@@ -72,5 +72,5 @@ class Evaluation:
             yield score(name, nc.load(folder, device=device), reference, self._windows)
 
 
-def _is_searchable(scheme: str) -> bool:
+def can_calibrate(scheme: str) -> bool:
     return is_searchable(nc.PRESETS[scheme.partition(":")[0]])
