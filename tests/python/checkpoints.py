@@ -100,11 +100,17 @@ def edit_tensors(folder, changes):
     )
 
 
-def skip_unless_they_read(folder):
-    """vLLM may pin a compressed-tensors that is too old for the folder."""
+def read_by_transformers(folder):
+    """On the CPU, whether or not the machine has a GPU."""
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     blocks = any(
         group["weights"]["strategy"] == "block" for group in settings.get("config_groups", {}).values()
     )
+    # vLLM may pin such a release.
     if blocks and Version(importlib.metadata.version("compressed-tensors")) < Version("0.19"):
         pytest.skip("compressed-tensors before 0.19 cannot decompress blocks, even its own")
+    options = {}
+    if settings["quant_method"] == "fp8":
+        # If it sees a GPU, it keeps the codes for a kernel that it must download.
+        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)

@@ -8,10 +8,9 @@ from checkpoints import (
     files,
     logits,
     quantized_layers,
+    read_by_transformers,
     relative_error,
-    skip_unless_they_read,
     small_model,
-    transformers,
 )
 from helpers import assert_same_bytes
 
@@ -24,8 +23,7 @@ BF16 = 2**-7  # they round a scale, and then its product
 
 
 def assert_agree(folder, *, logits_bound):
-    skip_unless_they_read(folder)
-    ours, other = nc.load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ours, other = nc.load(folder), read_by_transformers(folder)
     other_logits = logits(other)  # which decompresses it
     assert len(quantized_layers(ours)) == 14
     for name, layer in quantized_layers(ours).items():

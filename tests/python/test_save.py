@@ -17,8 +17,8 @@ from checkpoints import (
     logits,
     quantized_layers,
     quantized_on_load,
+    read_by_transformers,
     relative_error,
-    skip_unless_they_read,
     small_model,
     small_t5,
     transformers,
@@ -42,8 +42,7 @@ def assert_reloads(model, folder, *, bound=0.03):
     assert relative_error(logits(loaded), logits(model)) < 0.01
     assert method_of(folder) in ("compressed-tensors", "fp8")
     if model.device.type == "cpu" and HAS_COMPRESSED_TENSORS:
-        skip_unless_they_read(folder)
-        assert relative_error(logits(AUTO.from_pretrained(folder)), logits(model)) < bound
+        assert relative_error(logits(read_by_transformers(folder)), logits(model)) < bound
 
 
 @pytest.mark.parametrize(
