@@ -66,9 +66,13 @@ def models(run: Run) -> str:
     return f"{table(heading, rows)}\n\n{run.caption('transformers')}"
 
 
+def _megabytes(case: Case) -> dict[str, str]:
+    return {name: f"{size / 1e6:.0f} MB" for name, size in case["bytes"].items()}
+
+
 def checkpoint(run: Run) -> str:
     for key, case in run.cases.items():
-        megabytes = {name: f"{size / 1e6:.0f} MB" for name, size in case["bytes"].items()}
+        megabytes = _megabytes(case)
         rows = [
             [f"`nc.load` of {key.shape[0]} layers", f"{case['us'][OURS] / 1e6:.1f} s"],
             ["spare GPU memory that `state_dict()` needs", megabytes["state_dict"]],
@@ -91,10 +95,7 @@ def loading(run: Run) -> str:
         ]
         for count in counts
     ]
-    sizes = {
-        name: f"{size / 1e6:.0f} MB"
-        for name, size in run.case(operation, [LAYERS], "peak on cpu")["bytes"].items()
-    }
+    sizes = _megabytes(run.case(operation, [LAYERS], "peak on cpu"))
     return (
         f"{table(['Tensors in the checkpoint, all small', '`convert` takes', '`load` takes'], rows)}\n\n"
         f"{run.caption('transformers')}\n"
