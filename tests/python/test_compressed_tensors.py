@@ -119,7 +119,7 @@ def test_we_load_what_they_write(tmp_path, preset, bound):
         bare = nc.Quantized(layer.weight.data, 1.0, nc.Scheme(layer.scheme.format, (-1, -1)))
         assert torch.equal(nc.dequantize(bare), codes[name].float())
         # Before 0.21 they store W4A8's codes as int8, which an 8-bit kernel takes.
-        as_int8 = preset == "W4A8" and layer.scheme.format == "int8"
+        as_int8 = preset == "W4A8" and not hasattr(model.get_submodule(name), "weight_packed")
         assert (layer.activations is not None) == (
             as_int8 or preset in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8")
         )

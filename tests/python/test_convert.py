@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 import narrowcast as nc
 from checkpoints import (
@@ -23,6 +24,7 @@ from checkpoints import (
     quantized_layers,
     relative_error,
     small_model,
+    transformers,
 )
 from narrowcast._checkpoint import destination
 from narrowcast._checkpoint import source as sources
@@ -223,7 +225,8 @@ def test_transformers_makes_up_no_weights_for_packed_conv1d_layers(tmp_path):
     model.save_pretrained(tmp_path / "float")
     assert command(tmp_path / "float", scheme="int8_token") == 0
     # transformers 5.17 checks no shapes in a quantized model, so there the first call fails.
-    with pytest.raises(RuntimeError, match=r"mismatched|mat2 must be a matrix"):
+    older = Version(transformers.__version__) < Version("5.27")
+    with pytest.raises(RuntimeError, match=r"mismatched|mat2 must be a matrix" if older else "mismatched"):
         logits(type(model).from_pretrained(tmp_path / "out"))
 
 
